@@ -1,0 +1,1 @@
+"""Algorithms, which see an operator only through `matmat` and `contract`."""

@@ -1,0 +1,1 @@
+"""Products with blocks of columns, and the dense steps that algorithms share."""

@@ -1,0 +1,1 @@
+"""The only code that differentiates a user's function in batches."""

@@ -1,0 +1,73 @@
+"""Derivative products of one scalar function, sharing its primal pass."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import PyTree, Scalar
+
+from .batch import Batch
+
+
+def check_scalar(batch: Batch) -> None:
+    output = batch.profile.output
+    if getattr(output, "shape", None) != () or not jnp.issubdtype(
+        output.dtype, jnp.floating
+    ):
+        found = jax.tree.map(lambda y: f"{y.dtype} of shape {y.shape}", output)
+        raise ValueError(
+            f"`f` must return a real scalar, but it returns {found}. Sum or index its "
+            "result, or pass `in_axes` if an axis runs over points."
+        )
+
+
+def linearise_gradient(
+    batch: Batch, f: Callable[[PyTree], Scalar], shift: PyTree
+) -> tuple[Scalar, PyTree, Callable[[PyTree], PyTree]]:
+    """The value, the gradient, and the function `v -> H v`."""
+    gradient, hvp, value = _linearise(
+        batch, lambda s: jax.value_and_grad(f)(s)[::-1], shift
+    )
+    return value, gradient, lambda v: _nan_unless_finite(value, hvp(v))
+
+
+def third_products(
+    batch: Batch, f: Callable[[PyTree], Scalar], u: PyTree, v: PyTree
+) -> PyTree:
+    """`T[:, u_j, v_j]` for each pair of columns."""
+
+    def product(u: PyTree, v: PyTree) -> PyTree:
+        def hvp_at(shift: PyTree) -> tuple[PyTree, Scalar]:
+            value, _, hvp = linearise_gradient(batch, f, shift)
+            return hvp(u), value
+
+        _, derivative, value = _linearise(batch, hvp_at, batch.origin())
+        return _nan_unless_finite(value, derivative(v))
+
+    return over_columns(product, u, v)
+
+
+def over_columns(fn: Callable[..., PyTree], *blocks: PyTree) -> PyTree:
+    """Map over columns. Whatever does not depend on them is computed once."""
+    rows = jax.tree.map(lambda x: jnp.moveaxis(x, -1, 0), blocks)
+    if len(jax.tree.leaves(rows)[0]) == 1:  # A unit axis still costs XLA transposes.
+        return jax.tree.map(
+            lambda x: x[..., None], fn(*jax.tree.map(lambda x: x[0], rows))
+        )
+    return jax.vmap(fn, out_axes=-1)(*rows)
+
+
+def _linearise(
+    batch: Batch, field: Callable[[PyTree], tuple[PyTree, Scalar]], shift: PyTree
+) -> tuple[PyTree, Callable[[PyTree], PyTree], Scalar]:
+    """Linearise a gradient field. Its Jacobian is symmetric, so either mode serves."""
+    if not batch.profile.reverse_only:
+        return jax.linearize(field, shift, has_aux=True)
+    primal, pullback, aux = jax.vjp(field, shift, has_aux=True)
+    return primal, lambda v: pullback(v)[0], aux
+
+
+def _nan_unless_finite(value: Scalar, products: PyTree) -> PyTree:
+    # Outside its domain a function can have finite derivatives, as log does at -1.
+    factor = jnp.where(jnp.isfinite(value), 1.0, jnp.nan)
+    return jax.tree.map(lambda x: x * factor.astype(x.dtype), products)
