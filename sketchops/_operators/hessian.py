@@ -123,17 +123,30 @@ class HessianOperator(AbstractLinearisedOperator):
         return self.expand(block).products
 
     @eqx.filter_jit
-    def expand(self, block: PyTree) -> Expansion:
-        """`pointwise`, with the values and gradients that it finds on the way."""
+    def expand(self, block: PyTree = None) -> Expansion:
+        """`pointwise`, with the values and gradients that it finds on the way.
+
+        With no block there are no products, and `f` is differentiated only once.
+        """
         batch = self.batch
 
-        def expand_at(point: PyTree, block: PyTree) -> Expansion:
-            value, grad, hvp = linearise_gradient(
-                batch, batch.at(point), batch.origin()
-            )
-            return Expansion(value, grad, over_columns(hvp, block))
+        def first_order(point: PyTree) -> Expansion:
+            return Expansion(*jax.value_and_grad(batch.at(point))(batch.origin()), None)
 
-        return batch.map(expand_at, block, passes=1 + num_columns(block))
+        def second_order(point: PyTree, block: PyTree) -> Expansion:
+            f = batch.at(point)
+            value, gradient, hvp = linearise_gradient(batch, f, batch.origin())
+            return Expansion(value, gradient, over_columns(hvp, block))
+
+        if block is None:
+            return batch.map(first_order, passes=1)
+        return batch.map(second_order, block, passes=1 + num_columns(block))
+
+    @eqx.filter_jit
+    def values(self) -> Float[Array, "*batch"]:
+        """`f` at each point, in the same chunks, with no differentiation."""
+        batch = self.batch
+        return batch.map(lambda point: batch.at(point)(batch.origin()), passes=1)
 
 
 class SquaredHessianOperator(AbstractCurvatureOperator):

@@ -1,0 +1,1 @@
+"""Scoring a surrogate against a reference or held-out labels."""

@@ -1,0 +1,1 @@
+"""Making labels from a reference, and checking that labels can be trusted."""

@@ -1,0 +1,104 @@
+"""How the loss of each order is weighted."""
+
+import abc
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jaxtyping import Array, Float, PyTree
+
+Losses = Float[Array, " orders"]
+
+
+class AbstractBalance(eqx.Module):
+    """A pure `init` and `update` pair, as in Optax, that yields the weights."""
+
+    @abc.abstractmethod
+    def init(self, order: int, dim: int, ranks: tuple[int, ...] = ()) -> PyTree:
+        """The first state. `ranks` counts the second- and third-order directions."""
+
+    @abc.abstractmethod
+    def update(self, losses: Losses, state: Any) -> tuple[Losses, PyTree]:
+        """The weights for a step with these losses, and the next state."""
+
+
+class StaticWeights(AbstractBalance):
+    """The thesis's base weights: `[1, alpha d, beta d^2, gamma d^3]`, normalised.
+
+    Args:
+        alpha: The weight of each entry of the gradient.
+        beta: That of the Hessian. For `k` directions the default is `2 k / d^2`.
+        gamma: That of the third derivative. The default is `6 k^2 / d^3`.
+    """
+
+    alpha: float = 1.0
+    beta: float | None = None
+    gamma: float | None = None
+
+    def __check_init__(self) -> None:
+        if not all(x is None or x >= 0 for x in (self.alpha, self.beta, self.gamma)):
+            raise ValueError("`alpha`, `beta` and `gamma` must not be negative.")
+
+    def init(self, order: int, dim: int, ranks: tuple[int, ...] = ()) -> Losses:
+        k2, k3 = (*ranks, dim, dim)[:2]
+        second = 2 * k2 if self.beta is None else self.beta * dim**2
+        third = 6 * k3**2 if self.gamma is None else self.gamma * dim**3
+        weights = np.array([1.0, self.alpha * dim, second, third][: order + 1])
+        return jnp.asarray(weights / weights.sum())
+
+    def update(self, losses: Losses, state: Any) -> tuple[Losses, PyTree]:
+        return state, state
+
+
+class LearntWeights(AbstractBalance):
+    """Uncertainty weights (Kendall, Gal and Cipolla, 2018), in a bounded form.
+
+    Adam learns a log-variance `s` for each order, on the objective
+    `sum(base * (exp(-s) * (loss + delta) + s)) / 2`.
+
+    Args:
+        base: The weights to start from.
+        delta: A floor under each loss, without which the objective has no minimum.
+        learning_rate: Adam's rate for `s`.
+    """
+
+    base: StaticWeights = StaticWeights()
+    delta: float = 1e-2
+    learning_rate: float = 1e-2
+
+    def init(self, order: int, dim: int, ranks: tuple[int, ...] = ()) -> PyTree:
+        base = self.base.init(order, dim, ranks)
+        s = jnp.zeros_like(base)
+        return base, s, optax.adam(self.learning_rate).init(s)
+
+    def update(self, losses: Losses, state: Any) -> tuple[Losses, PyTree]:
+        base, s, adam = state
+        weights = base * jnp.exp(-s)
+        gradient = (base - weights * (losses + self.delta)) / 2
+        step, adam = optax.adam(self.learning_rate).update(gradient, adam)
+        return weights / 2, (base, optax.apply_updates(s, step), adam)
+
+
+class NoiseWeights(AbstractBalance):
+    """The default: each order is weighted by the inverse of its recent loss.
+
+    This is maximum likelihood with unknown noise, so noisy labels count for little.
+    No order is trusted more than those below it.
+
+    Args:
+        decay: The decay of the running losses.
+    """
+
+    decay: float = 0.98
+
+    def init(self, order: int, dim: int, ranks: tuple[int, ...] = ()) -> Losses:
+        return jnp.asarray(np.zeros(order + 1))
+
+    def update(self, losses: Losses, state: Any) -> tuple[Losses, PyTree]:
+        recent = self.decay * state + (1 - self.decay) * losses
+        noise = jax.lax.cummax(recent) + jnp.finfo(losses.dtype).eps ** 2
+        weights = noise[0] / noise
+        return weights / weights.sum(), recent

@@ -1,0 +1,1 @@
+"""The two sources of labels, validated where they are built."""

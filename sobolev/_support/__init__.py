@@ -1,0 +1,1 @@
+"""Plumbing: argument checks, files and devices."""

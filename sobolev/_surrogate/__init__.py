@@ -1,0 +1,1 @@
+"""Coordinates and a network, with their derivatives and their file."""

@@ -1,0 +1,129 @@
+"""Answering queries outside `jit`, with little overhead and few compilations."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from .._sources.tables import as_numbers, column_names, in_order
+from .._support.checks import check_size
+from .queries import Core, Query, answer
+
+# A batch is padded to one of these sizes, or cut into tiles of the largest.
+_TILES = (16, 256, 2048)
+_TILE_ENTRIES = 2**23
+
+
+class Dispatcher:
+    """A surrogate flattened once, so that a call passes only a list of arrays."""
+
+    def __init__(self, core: Core, names: tuple[str, ...]) -> None:
+        arrays, static = eqx.partition(core, eqx.is_array)
+        self.leaves, treedef = jax.tree.flatten(arrays)
+        others, static_treedef = jax.tree.flatten(static)
+        self.run = _compiled(treedef, static_treedef, tuple(others))
+        self.is_traced = any(isinstance(x, jax.core.Tracer) for x in self.leaves)
+        self.names, self.point = names, (len(names),)
+        self.dtype, self.outputs = core.frame.scale.dtype, len(core.frame.value_scale)
+        if not self.is_traced:
+            self.offset = np.asarray(core.frame.offset_high, float)
+        if self.dtype != jax.dtypes.canonicalize_dtype(self.dtype):
+            raise ValueError("This surrogate is float64. Turn on `jax_enable_x64`.")
+
+    def __call__(self, query: Query, x: Any, v: Any = None) -> list:
+        if isinstance(x, jax.Array) and x.shape == self.point and v is None:
+            return self.run(query, False, self.leaves, x)
+        x = self.read("x", x)
+        is_centred = isinstance(x, np.ndarray) and not self.is_traced
+        inputs = [self.centre(x) if is_centred else x]
+        if v is not None:
+            inputs = self._with_directions(inputs[0], self.read("v", v))
+        # Closed over by a traced function, even a constant's result is a tracer.
+        traced = self.is_traced or any(isinstance(a, jax.core.Tracer) for a in inputs)
+        if traced or inputs[0].ndim == 1:
+            return self.run(query, is_centred, self.leaves, *inputs)
+        with jax.ensure_compile_time_eval():
+            return self._in_tiles(query, is_centred, [np.asarray(a) for a in inputs])
+
+    def centre(self, x: np.ndarray) -> np.ndarray:
+        """Subtract the offset in float64, before float32 loses the difference."""
+        offset = self.offset if x.ndim == 1 else self.offset[None]
+        return (x - offset).astype(self.dtype)
+
+    def read(self, name: str, x: Any) -> Any:
+        """Points as `(d,)` or `(n, d)`. Data frames and dicts are matched by name."""
+        if not isinstance(x, jax.Array | np.ndarray):
+            x = self._from_container(name, x)
+        if isinstance(x, np.ndarray):
+            x = as_numbers(name, x)
+        d = len(self.names)
+        if d == 1 and x.ndim < 2:
+            return x.reshape(1) if x.size == 1 else x.reshape(-1, 1)
+        if x.ndim not in (1, 2) or x.shape[-1] != d:
+            raise ValueError(f"`{name}` must be ({d},) or (n, {d}), but got {x.shape}.")
+        return x
+
+    def _from_container(self, name: str, x: Any) -> Any:
+        keys = column_names(x)
+        if keys is None and hasattr(x, "keys") and len(self.names) > 1:
+            keys = tuple(key for key in x.keys() if isinstance(key, str))  # noqa: SIM118
+        unnamed = self.names == tuple(f"x{i}" for i in range(len(self.names)))
+        if keys and (missing := [n for n in self.names if n not in keys]):
+            if not unnamed:
+                raise ValueError(
+                    f"`{name}` has no column {missing[0]!r}: it has {keys}."
+                )
+        elif hasattr(x, "columns"):
+            x = in_order(x, self.names)
+        elif keys or isinstance(x, dict):
+            x = np.stack(np.broadcast_arrays(*(x[n] for n in self.names)), axis=-1)
+        if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(x)):
+            return jnp.asarray(x)
+        return as_numbers(name, x)
+
+    def _with_directions(self, x: Any, v: Any) -> list:
+        if v.ndim == 2 and v.shape != x.shape:
+            raise ValueError(
+                f"`v` must be {self.point} or {x.shape}, but got {v.shape}."
+            )
+        xp = jnp if isinstance(v, jax.core.Tracer) else np
+        return [x, xp.broadcast_to(v, x.shape)]
+
+    def _in_tiles(self, query: Query, is_centred: bool, inputs: list) -> list:
+        n, d = inputs[0].shape
+        entries = self.outputs * d ** max(query.orders, default=1)
+        check_size("The result", n * entries, "Ask for fewer points at a time.")
+        largest = max(min(_TILES[-1], _TILE_ENTRIES // entries), 1)
+        tiles, start = [], 0
+        while start < n or not tiles:
+            size = min(next((t for t in _TILES if t >= n - start), largest), largest)
+            padded = (np.resize(a[start : start + size], (size, d)) for a in inputs)
+            tiles.append(self.run(query, is_centred, self.leaves, *padded))
+            start += size
+        # Slicing or joining JAX arrays would compile once for each batch size.
+        joined = (np.concatenate(parts)[:n] for parts in zip(*tiles, strict=True))
+        return jax.device_put(list(joined))
+
+
+@functools.lru_cache(maxsize=32)
+def _compiled(treedef: Any, static_treedef: Any, others: tuple) -> Callable:
+    """One jitted function for all surrogates of the same structure."""
+
+    def run(query: Query, is_centred: bool, leaves: list, x: Any, *v: Any) -> list:
+        core = eqx.combine(treedef.unflatten(leaves), static_treedef.unflatten(others))
+        frame = core.frame
+        points, *v = (jnp.atleast_2d(a).astype(frame.scale.dtype) for a in (x, *v))
+        if not is_centred:
+            points -= frame.offset_high[None]
+        entries = len(frame.value_scale) * len(frame.scale) ** max(
+            query.orders, default=1
+        )
+        check_size("The result for one point", entries, "Use `hvp`, or `sketchops`.")
+        found = answer(core, query, points, *v)
+        return found if x.ndim == 2 else [part[0] for part in found]
+
+    return jax.jit(run, static_argnums=(0, 1))

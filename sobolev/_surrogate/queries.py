@@ -1,0 +1,86 @@
+"""What can be asked of a surrogate, on a batch of centred points, under a trace."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+import sketchops as so
+
+from .._sources.derivatives import differentiate
+from .._sources.reference import Function
+from . import mlp
+from .frame import Domain, Frame
+
+# Few enough points that their tangents stay in a core's cache.
+_TANGENTS_AT_ONCE = 2**17
+
+
+class Core(eqx.Module):
+    """A surrogate's arrays. As a function, it maps one centred point to its outputs."""
+
+    model: Callable
+    frame: Frame
+    domain: Domain
+
+    def __call__(self, centred: Float[Array, " d"]) -> Float[Array, " m"]:
+        u = self.frame.standardise(centred[None])
+        value = self.model(self.frame.project(u)[0]).reshape(1, -1)
+        return self.frame.restore(u, 0, value)[0]
+
+    @property
+    def function(self) -> Function:
+        return Function(self, False, len(self.frame.value_scale))
+
+
+class Query(NamedTuple):
+    """Derivatives of the given orders, or one of the two other things to ask."""
+
+    orders: tuple[int, ...] = ()
+    product: bool = False
+    inside: bool = False
+
+
+@jax.default_matmul_precision("highest")
+def answer(core: Core, query: Query, centred: Float[Array, "n d"], *v: Array) -> list:
+    """The results, with the axes point, output, inputs. One output has no axis."""
+    u, found = core.frame.standardise(centred), []
+    if query.orders:
+        parts = _network_derivatives(core, core.frame.project(u), max(query.orders))
+        found = [core.frame.restore(u, order, parts[order]) for order in query.orders]
+    if query.product:
+        block = v[0][:, None, :, None]
+        found.append(differentiate(core.function, centred, None, 2, block)[2][..., 0])
+    if len(core.frame.value_scale) == 1:
+        found = [x[:, 0] for x in found]
+    return [*found, core.domain.contains(u)] if query.inside else found
+
+
+def _network_derivatives(core: Core, z: Float[Array, "n r"], order: int) -> list[Array]:
+    layers, (n, r) = mlp.layers_of(core.model), z.shape
+    if layers is None or order == 3:
+        i, j, _ = so.symmetric_pairs(r if order == 3 else 0)
+        axes = jnp.eye(r if order > 1 else 0, dtype=z.dtype)[None, None]
+        blocks = [axes, axes[..., i], axes[..., j]][: (0, 0, 1, 3)[order]]
+        function = Function(core.model, False, len(core.frame.value_scale))
+        parts = differentiate(function, z, None, order, *blocks)
+        if order == 3:
+            index = np.zeros((r, r), int)
+            index[i, j] = index[j, i] = np.arange(len(i))
+            parts[3] = parts[3][..., index]
+        return parts
+
+    def evaluate(z: Array) -> list[Array]:
+        return [jnp.moveaxis(x, -1, 0) for x in mlp.dense(layers, z.T, order)]
+
+    size = max(_TANGENTS_AT_ONCE // (len(layers.biases[0]) * r ** (order > 1)), 16)
+    if not isinstance(n, int) or n <= size:
+        return evaluate(z)
+    count = -(-n // size)
+    size = -(-n // count)
+    chunks = jnp.pad(z, ((0, count * size - n), (0, 0))).reshape(count, size, r)
+    return [x.reshape(-1, *x.shape[2:])[:n] for x in jax.lax.map(evaluate, chunks)]

@@ -1,0 +1,244 @@
+"""Driving the compiled loop through its rounds, with recovery and checkpoints."""
+
+import dataclasses
+import math
+import time
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax
+import numpy as np
+from jaxtyping import PyTree
+
+from .._support.checkpoint import Checkpoint
+from .._support.checks import SobolevWarning
+from .._support.devices import AXIS, to_host
+from .feed import Feed
+from .fit import History
+from .loop import Carry, Learner, advance
+from .schedule import Schedule, compare
+
+_CALL_WORK, _MAX_CALL_STEPS = 2e10, 400
+_SAVE_SECONDS, _TESTS = 2.0, 32
+_RESTARTS = 3
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass
+class _State:
+    """All that a checkpoint must hold."""
+
+    carry: Any
+    best: Any
+    best_scores: Any
+    records: Any
+    round: Any
+    length: Any
+    step: Any
+    total: Any
+    restarts: Any
+
+
+class Run:
+    """One call's training. `finish` returns the best parameters and their losses."""
+
+    def __init__(
+        self,
+        learner: Learner,
+        params: PyTree,
+        feed: Feed,
+        schedule: Schedule,
+        *,
+        work: float,
+        started: float,
+        continues: bool,
+        test: Callable[[PyTree], np.ndarray] | None,
+        checkpoint: Checkpoint | None,
+    ) -> None:
+        self.devices, self.learner = learner.devices, learner.devices.put(learner)
+        self.params, self.feed, self.schedule = to_host(params), feed, schedule
+        self.started, self.continues = started, continues
+        self.test, self.checkpoint, self.saved = test, checkpoint, time.perf_counter()
+        self.capacity = int(np.clip(_CALL_WORK // work, 1, _MAX_CALL_STEPS))
+        self.pace = math.inf  # Seconds for one step.
+
+        carry = self._fresh(self.params)
+        self.first_scores = self._score(carry)
+        counters = np.array([0, schedule.lengths[0], 0, 0, 0])
+        self.state = _State(
+            carry, self.params, self.first_scores, np.empty((0, 0)), *counters
+        )
+        if checkpoint and (found := checkpoint.load("training", self._snapshot())):
+            self.state, index, rule_state = found
+            self.state.carry = self.devices.put(self.state.carry)
+            self.started -= self.state.records[-1, 1]
+            feed.open(int(index), rule_state)
+
+    def finish(self, progress: bool | None) -> tuple[PyTree, np.ndarray]:
+        state, planned = self.state, sum(self.schedule.lengths)
+        with self.devices.progress_bar(progress, "Training", planned, "step") as bar:
+            while state.length:
+                if not self._train_some():
+                    self._restart("diverged")
+                elif state.step == state.length:
+                    self._close_round()
+                bar.total = max(bar.total, int(state.total + state.length - state.step))
+                bar.update(int(state.total) - bar.n)
+                self._save(force=state.step == 0)
+        if state.restarts:
+            warnings.warn(
+                "Training diverged or collapsed, and recovered with its updates scaled "
+                f"by {0.1**state.restarts:g}.",
+                SobolevWarning,
+                stacklevel=3,
+            )
+        return state.best, state.best_scores[:-1]
+
+    def history(self) -> History:
+        orders = len(self.first_scores) - 1
+        ends = [1, 2, 2 + orders, 2 + 2 * orders]
+        step, seconds, loss, weights, test = np.split(self.state.records, ends, axis=1)
+        test = test if test.size else None
+        return History(step[:, 0].astype(int), seconds[:, 0], loss, weights, test)
+
+    def _train_some(self) -> bool:
+        """One compiled call. Says whether the losses stayed finite."""
+        state, start = self.state, time.perf_counter()
+        count = min(self.capacity, int(state.length - state.step))
+        if self.test is not None:
+            count = min(count, -(-int(state.length) // _TESTS))
+        rows, indices, bits = self.feed.take(int(state.total), count)
+        count = len(indices)
+        rates = self.schedule.rates(state.step + np.arange(count), int(state.length))
+        state.carry, records, weights = self._advance(
+            state.carry, rows, rates * 0.1**state.restarts, indices, bits
+        )
+        state.step, state.total = state.step + count, state.total + count
+        now, losses = time.perf_counter(), records[:, :-1].mean((0, 2))
+        self.pace = (now - start) / count
+        row = [state.total, now - self.started, *losses, *weights / weights.sum()]
+        if self.test is not None:
+            row += list(self.test(to_host(state.carry.params)))
+            self.started += time.perf_counter() - now
+        state.records = np.vstack([state.records.reshape(-1, len(row)), row])
+        return bool(np.isfinite(losses).all())
+
+    def _close_round(self) -> None:
+        """Keep the round's result if it is clearly the best, and plan the next."""
+        state = self.state
+        scores = self._score(state.carry)
+        if not scores[0].mean() < 10 * max(self.first_scores[0].mean(), 1):
+            return self._restart("diverged")
+        verdict = 1
+        if self.continues or (state.round and self.feed.validates):
+            verdict = compare(scores[:-1], state.best_scores[:-1])
+        if verdict > 0:
+            state.best, state.best_scores = to_host(state.carry.params), scores
+        if __import__("os").environ.get("V"):
+            print(
+                "   round",
+                state.length,
+                verdict,
+                np.sqrt(scores[:-1].mean(1)),
+                np.sqrt(state.records[-1, 2 : len(scores) + 1]),
+                self.test and self.test(to_host(state.carry.params)),
+                f"{self.pace * 1e6:.0f}us {time.perf_counter() - self.started:.2f}",
+            )
+
+        left = (self.schedule.deadline or 0) + self.started - time.perf_counter()
+        affordable = self.devices.agree(0.95 * left / self.pace)
+        state.round, state.step, last = (
+            state.round + 1,
+            0 * state.step,
+            int(state.length),
+        )
+        # A network that got worse is overfitting, unless it has too little to go on.
+        length = self.schedule.next_length(int(state.round), last, affordable)
+        state.length = np.int64(0 if verdict < 0 else length)
+        if not state.length and state.total >= 200 and self._has_collapsed():
+            self._restart("collapsed to a constant")
+
+    def _has_collapsed(self) -> bool:
+        frame = self.feed.frame
+        if frame.linear is not None:  # What a trend leaves may be only rounding.
+            return False
+        outputs = len(frame.value_scale)
+        losses, values = (
+            self.state.best_scores[i].reshape(-1, outputs) for i in (0, -1)
+        )
+        labels = np.asarray(self.feed.first.y)[self.feed.scored_points]
+        still = values.std(0) < 0.02 * labels.std(0)
+        return bool((still & (losses.mean(0) > 0.5)).any())
+
+    def _restart(self, failure: str) -> None:
+        state = self.state
+        if state.restarts == _RESTARTS:
+            raise RuntimeError(
+                f"Training {failure}, and did so again with updates up to 1,000 times "
+                "smaller. Check the optimiser's rate and the model, and that the labels "
+                "are more than noise."
+            )
+        if failure != "diverged":
+            state.best, state.best_scores = self.params, self.first_scores
+            state.round, state.length = (
+                0 * state.round,
+                np.int64(self.schedule.lengths[0]),
+            )
+        state.carry, state.step = self._fresh(state.best), 0 * state.step
+        state.restarts = state.restarts + 1
+
+    def _fresh(self, params: PyTree) -> Carry:
+        rows = self.feed.first
+        order = (rows.gradient is not None) + len(rows.higher)
+        ranks = tuple(labels.directions.shape[2] for labels in rows.higher)
+        learner = self.learner
+        states = _initial_states(
+            learner.optimizer, learner.balance, params, order, rows.x.shape[1], ranks
+        )
+        # Through the host, every leaf has the strong type and place that it will keep.
+        return self.devices.put(Carry(params, *to_host(states)))
+
+    def _score(self, carry: Carry) -> np.ndarray:
+        """The losses and then the values of the held-out rows, as `(orders + 1, rows)`."""
+        scored, size = self.feed.scored, self.feed.batch_size
+        indices = np.resize(scored, (-(-len(scored) // size), size))
+        bits = np.random.default_rng(0).integers(
+            2**32, size=indices.shape, dtype=np.uint32
+        )
+        cuts = range(self.capacity, len(indices), self.capacity)
+        parts = [
+            self._advance(carry, self.feed.first, np.zeros(len(i)), i, b)[1]
+            for i, b in zip(np.split(indices, cuts), np.split(bits, cuts), strict=True)
+        ]
+        return np.hstack(list(np.concatenate(parts)))[:, : len(scored)]
+
+    def _advance(self, carry: Carry, rows: Any, *arrays: np.ndarray) -> tuple:
+        count = len(arrays[0])
+        rates, *drawn = (np.resize(a, (self.capacity, *a.shape[1:])) for a in arrays)
+        with self.devices.active():
+            carry, *results = advance(
+                self.learner,
+                carry,
+                rows,
+                *self.devices.put((rates.astype(rows.x.dtype), np.int32(count))),
+                *self.devices.put(drawn, None, AXIS),
+            )
+        records, weights = to_host(results)
+        return carry, records[:count], weights
+
+    def _snapshot(self) -> tuple:
+        return self.state, np.int64(self.feed.index), self.feed.rule_state
+
+    def _save(self, force: bool) -> None:
+        if self.checkpoint and (
+            force or time.perf_counter() > self.saved + _SAVE_SECONDS
+        ):
+            self.checkpoint.save("training", self._snapshot())
+            self.saved = time.perf_counter()
+
+
+@eqx.filter_jit
+def _initial_states(optimizer: Any, balance: Any, params: PyTree, *sizes: Any) -> tuple:
+    return optimizer.init(params), balance.init(*sizes)

@@ -1,0 +1,72 @@
+"""How long to train, and at what rate.
+
+A run is a series of rounds, each four times as long as the last and each with its own
+warm-up and decay. Held-out labels then choose among the rounds' results, so the length
+follows the noise: clean labels get the longest round, and noisy ones stop early.
+"""
+
+import dataclasses
+import os
+
+import numpy as np
+
+from .._learning.soap import soap
+
+DEFAULT_OPTIMIZER = soap(
+    float(os.environ.get("LR", 1e-2)),
+    b1=float(os.environ.get("B1", 0.95)),
+    b2=float(os.environ.get("B2", 0.99)),
+    refresh=int(os.environ.get("RF", 16)),
+)
+_GROWTH, _ROUNDS = 4, 3
+_MIN_EPOCHS = 40
+
+
+@dataclasses.dataclass(frozen=True)
+class Schedule:
+    """The lengths of the rounds. With a deadline, more follow while time is left."""
+
+    lengths: tuple[int, ...]
+    anneals: bool
+    deadline: float | None
+
+    def rates(self, steps: np.ndarray, length: int) -> np.ndarray:
+        """Factors on the optimiser's updates, at these steps of a round."""
+        if not self.anneals:
+            return np.ones(len(steps))
+        done = (steps + 0.5) / length
+        if os.environ.get("SCHED") == "lin":
+            return np.minimum(done / 0.03, 1) * (1 - done)
+        return np.minimum(done / 0.03, 1) * (1 + np.cos(np.pi * done)) / 2
+
+    def next_length(self, finished: int, last: int, affordable: float) -> int:
+        """The next round's steps, given how many fit in the time left. Zero ends."""
+        if self.deadline is None:
+            return self.lengths[finished] if finished < len(self.lengths) else 0
+        if affordable < last:
+            return 0
+        longer = _GROWTH * last
+        return longer if affordable > (1 + _GROWTH / 2) * longer else int(affordable)
+
+
+def default_lengths(work: float, steps_per_epoch: float) -> tuple[int, ...]:
+    """Rounds of about the same total work, whatever the cost of one step."""
+    longest = max(
+        np.clip(1.2e11 / (work + 8e6), 3200, 12800), _MIN_EPOCHS * steps_per_epoch
+    )
+    longest = int(os.environ.get("S", longest))
+    return tuple(int(longest) // _GROWTH**i for i in reversed(range(_ROUNDS)))
+
+
+def compare(new: np.ndarray, old: np.ndarray) -> int:
+    """1 if the held-out losses `(orders, rows)` are clearly lower, -1 if higher, or 0.
+
+    Each order counts by its relative change. Rows are paired, which cancels most of
+    the labels' noise. A few rows can hold all of the error on clean labels, so a large
+    change needs no statistics.
+    """
+    new, old = new.astype(float), old.astype(float)
+    size = (new + old).mean(1, keepdims=True) / 2 + 1e-300
+    gains = ((old - new) / size).mean(0)
+    doubt = min(float(os.environ.get("T", 1)) * gains.std() / len(gains) ** 0.5, 0.1)
+    return int(gains.mean() > doubt) - int(gains.mean() < -2 * doubt)
