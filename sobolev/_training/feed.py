@@ -50,7 +50,7 @@ class Feed:
         self._lap: tuple = (None, None)
 
     def take(self, step: int, count: int) -> tuple[Rows, np.ndarray, np.ndarray]:
-        """The labels, row indices and random bits of up to `count` steps."""
+        """The labels, row indices and random choices of up to `count` steps."""
         index = 0
         if self.steps_per_set:
             index, step = divmod(step, self.steps_per_set)
@@ -66,8 +66,8 @@ class Feed:
                 self._shuffled(index, lap, epochs)[:, start : start + end - position]
             )
             position += parts[-1].shape[1]
-        indices, bits = np.hstack(parts).reshape(2, count, self.batch_size)
-        return self.current, indices, bits.view(np.uint32)
+        indices, luck = np.hstack(parts).reshape(2, count, self.batch_size)
+        return self.current, indices, luck
 
     def open(self, index: int, rule_state: PyTree = None) -> None:
         """Label the set with this index, from the rule's state in a checkpoint if any."""
@@ -81,6 +81,6 @@ class Feed:
         if self._lap[0] != (index, lap):
             rng = np.random.default_rng([*self.seed, index, lap, 4])
             order = rng.permuted(np.tile(self.pool, (epochs, 1)), axis=1).ravel()
-            bits = rng.integers(-(2**31), 2**31, len(order), dtype=np.int32)
-            self._lap = (index, lap), np.stack([order, bits])
+            luck = rng.integers(2**31, size=len(order), dtype=np.int32)
+            self._lap = (index, lap), np.stack([order, luck])
         return self._lap[1]

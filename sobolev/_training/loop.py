@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import optax
 from jax.sharding import PartitionSpec
-from jaxtyping import Array, Float, Int, PyTree, UInt32
+from jaxtyping import Array, Float, Int, PyTree
 
 from .._learning.balance import AbstractBalance
 from .._sources.derivatives import differentiate
@@ -84,7 +84,7 @@ def advance(
     rates: Float[Array, " steps"],
     count: Int[Array, ""],
     indices: Int[Array, "steps batch"],
-    bits: UInt32[Array, "steps batch"],
+    luck: Int[Array, "steps batch"],
 ) -> tuple[Carry, Float[Array, "steps columns batch"], Float[Array, " orders"]]:
     """Take the first `count` steps, so that one compilation serves any number.
 
@@ -92,14 +92,14 @@ def advance(
     With rates of zero this scores held-out rows, again without a compilation.
     """
     arrays, static = eqx.partition((learner, carry), eqx.is_array)
-    orders = 1 + (rows.gradient is not None) + len(rows.higher)
+    orders = 1 + rows.order
 
-    def run(shared: Any, indices: Array, bits: Array) -> Any:
+    def run(shared: Any, indices: Array, luck: Array) -> Any:
         arrays, rows, rates, count = shared
         learner, carry = eqx.combine(arrays, static)
 
         def step(i: Array, state: Any) -> Any:
-            batch = rows.draw(indices[i], bits[i])
+            batch = rows.draw(indices[i], luck[i])
             carry, record, weights = learner.step(state[0], batch, rates[i])
             return carry, state[1].at[i].set(record), weights
 
@@ -117,7 +117,7 @@ def advance(
             out_specs=outputs,
             check_vma=False,
         )
-    return learner.devices.replicate(run((arrays, rows, rates, count), indices, bits))
+    return learner.devices.replicate(run((arrays, rows, rates, count), indices, luck))
 
 
 class _Projected(eqx.Module):

@@ -6,7 +6,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int, UInt32
+from jaxtyping import Array, Float, Int
 
 import sketchops as so
 
@@ -27,7 +27,10 @@ class Batch(NamedTuple):
 
 
 class Rows(eqx.Module):
-    """A row is one output at one point, and row `i * m + j` is output `j` at point `i`."""
+    """A row is one output at one point: row `i * m + j` is output `j` at point `i`.
+
+    In `higher`, the axis of inputs is last, so that each product is contiguous.
+    """
 
     x: Float[Stored, "n d"]
     y: Float[Stored, "n m"]
@@ -35,49 +38,47 @@ class Rows(eqx.Module):
     higher: list[Directional]
     weights: Float[Stored, " n"] | None
 
-    def draw(self, rows: Int[Array, " b"], bits: UInt32[Array, " b"]) -> Batch:
-        """Gather rows, and mix each one's directions into one with random signs.
+    @property
+    def order(self) -> int:
+        return (self.gradient is not None) + len(self.higher)
 
-        Products are linear in each direction, so the mixture's label is the same
-        mixture of the labels. Its squared error is an unbiased estimate of their mean
-        squared error, and so the cost of a step does not grow with their number.
+    @property
+    def ranks(self) -> tuple[int, ...]:
+        return tuple(labels.directions.shape[2] for labels in self.higher)
+
+    def draw(self, rows: Int[Array, " b"], luck: Int[Array, " b"]) -> Batch:
+        """Gather rows, each with one of its directions, and one of their pairs.
+
+        That is an unbiased estimate of the loss over all of them, and so the cost of a
+        step does not grow with their number. `luck` holds the random choices.
         """
         m, dtype = self.y.shape[1], self.x.dtype
-        point, output = (rows // m, rows % m) if m > 1 else (rows, 0)
+        point, output = jax.lax.div(rows, np.int32(m)), jax.lax.rem(rows, np.int32(m))
 
-        def take(table: Stored, *index: Array | int) -> Array:
-            return jnp.asarray(table).at[index].get(mode="promise_in_bounds")
+        def take(table: Stored, index: Array) -> Array:
+            flat = jnp.reshape(table, (-1, table.shape[-1]) if table.ndim > 1 else -1)
+            return flat.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False).T
 
-        def mix(table: Stored, first: Array, signs: Array) -> Array:
-            return jnp.sum(take(table, first, output) * signs[:, :, None], axis=1).T
-
-        labels, tangents = [take(self.y, point, output)], []
+        labels, tangents = [take(self.y.ravel(), rows)], []
         if self.gradient is not None:
-            labels.append(take(self.gradient, point, output).T)
-        for order, higher in enumerate(self.higher, start=2):
-            k, group = higher.directions.shape[2], take(higher.group, point)
-            if order == 2:
-                signs = [weights := _signs(bits, k, dtype)]
-            else:
-                signs = [_signs(bits >> shift, k, dtype) for shift in (12, 22)]
-                (a, b), (i, j, _) = signs, so.symmetric_pairs(k)
-                copies = np.where(i == j, 0.5, 1.0).astype(dtype)[None]
-                weights = (a[:, i] * b[:, j] + a[:, j] * b[:, i]) * copies
-            tangents += [mix(higher.directions, group, s) for s in signs[:k]]
-            labels.append(mix(higher.products, point, weights))
+            labels.append(take(self.gradient, rows))
+        for order, (higher, k) in enumerate(zip(self.higher, self.ranks, strict=True), 2):
+            i = jax.lax.rem(luck, np.int32(k))
+            chosen, column = [i], i
+            if order == 3 and k > 1:
+                chosen.append(j := jax.lax.rem(jax.lax.div(luck, np.int32(k)), np.int32(k)))
+                low, high = jnp.minimum(i, j), jnp.maximum(i, j)
+                column = high + (low * (2 * k - 1 - low) >> 1)  # As `triu_indices`.
+            first = (take(higher.group, point) * m + output) * k
+            tangents += [take(higher.directions, first + index) for index in chosen]
+            labels.append(take(higher.products, rows * higher.products.shape[2] + column))
         return Batch(
-            x=take(self.x, point).T,
+            x=take(self.x, point),
             output=jax.nn.one_hot(output, m, dtype=dtype, axis=0) if m > 1 else None,
             tangents=tangents,
             labels=labels,
             weights=None if self.weights is None else take(self.weights, point),
         )
-
-
-def _signs(bits: UInt32[Array, " b"], k: int, dtype: np.dtype) -> Float[Array, "b k"]:
-    """Random rows of a Hadamard matrix, whose entries are uncorrelated, over sqrt(k)."""
-    shared = bits[:, None] & np.arange(k, dtype=np.uint32)[None]
-    return (1 - 2 * (jax.lax.population_count(shared) & 1).astype(dtype)) / k**0.5
 
 
 def make_rows(dataset: Dataset, frame: Frame) -> Rows:

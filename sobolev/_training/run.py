@@ -109,11 +109,11 @@ class Run:
         count = min(self.capacity, int(state.length - state.step))
         if self.test is not None:
             count = min(count, -(-int(state.length) // _TESTS))
-        rows, indices, bits = self.feed.take(int(state.total), count)
+        rows, indices, luck = self.feed.take(int(state.total), count)
         count = len(indices)
         rates = self.schedule.rates(state.step + np.arange(count), int(state.length))
         state.carry, records, weights = self._advance(
-            state.carry, rows, rates * 0.1**state.restarts, indices, bits
+            state.carry, rows, rates * 0.1**state.restarts, indices, luck
         )
         state.step, state.total = state.step + count, state.total + count
         now, losses = time.perf_counter(), records[:, :-1].mean((0, 2))
@@ -191,12 +191,8 @@ class Run:
 
     def _fresh(self, params: PyTree) -> Carry:
         rows = self.feed.first
-        order = (rows.gradient is not None) + len(rows.higher)
-        ranks = tuple(labels.directions.shape[2] for labels in rows.higher)
-        learner = self.learner
-        states = _initial_states(
-            learner.optimizer, learner.balance, params, order, rows.x.shape[1], ranks
-        )
+        sizes, learner = (rows.order, rows.x.shape[1], rows.ranks), self.learner
+        states = _initial_states(learner.optimizer, learner.balance, params, *sizes)
         # Through the host, every leaf has the strong type and place that it will keep.
         return self.devices.put(Carry(params, *to_host(states)))
 
@@ -204,13 +200,11 @@ class Run:
         """The losses and then the values of the held-out rows, as `(orders + 1, rows)`."""
         scored, size = self.feed.scored, self.feed.batch_size
         indices = np.resize(scored, (-(-len(scored) // size), size))
-        bits = np.random.default_rng(0).integers(
-            2**32, size=indices.shape, dtype=np.uint32
-        )
+        luck = np.random.default_rng(0).integers(2**31, size=indices.shape, dtype=np.int32)
         cuts = range(self.capacity, len(indices), self.capacity)
         parts = [
             self._advance(carry, self.feed.first, np.zeros(len(i)), i, b)[1]
-            for i, b in zip(np.split(indices, cuts), np.split(bits, cuts), strict=True)
+            for i, b in zip(np.split(indices, cuts), np.split(luck, cuts), strict=True)
         ]
         return np.hstack(list(np.concatenate(parts)))[:, : len(scored)]
 
