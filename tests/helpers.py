@@ -1,5 +1,6 @@
 """Generated functions and matrices, with dense truths to compare against."""
 
+import contextlib
 import dataclasses
 
 import equinox as eqx
@@ -97,3 +98,19 @@ def spectra(draw, size):
     i = np.arange(size)
     shapes = [0.5**i, 1 / (1 + i), 0.3 ** (i // 3), np.where(i < 2, 1.0 / (1 + i), 0)]
     return draw(st.sampled_from(shapes)) * abs(draw(scales))
+
+
+@contextlib.contextmanager
+def compilations():
+    """Collects one entry for each program that XLA compiles."""
+    seen = []
+
+    def listen(event, seconds, **details):
+        if event == "/jax/core/compile/backend_compile_duration":
+            seen.append(details)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    try:
+        yield seen
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listen)

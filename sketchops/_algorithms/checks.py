@@ -1,10 +1,11 @@
 """Errors for bad arguments, and for results that cannot be trusted."""
 
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import lineax as lx
 import numpy as np
 from jaxtyping import Array, Bool, PyTree
 
@@ -33,11 +34,20 @@ def check_fraction(name: str, value: float) -> None:
         raise ValueError(f"`{name}` must be above 0 and at most 1, but got {value}.")
 
 
+def check_square(op: lx.AbstractLinearOperator) -> int:
+    if op.in_size() != op.out_size():
+        raise ValueError(
+            f"Eigenpairs need a square operator, but got one of {op.out_size()} x "
+            f"{op.in_size()}. Use `svd`."
+        )
+    return op.in_size()
+
+
 def all_finite(tree: PyTree) -> Bool[Array, ""]:
     return jnp.stack([jnp.isfinite(x).all() for x in jax.tree.leaves(tree)]).all()
 
 
-def require(result: T, ok: Bool[Array, ""], message: str, throw: bool) -> T:
+def require(result: T, ok: Any, message: str, throw: bool) -> T:
     """Raise unless `ok`: at once if it is known, or else when the trace is run."""
     if not throw:
         return result

@@ -23,6 +23,11 @@ class AbstractBlockOperator(lx.AbstractLinearOperator):
     def apply(self, block: PyTree) -> PyTree:
         """Multiply a block that is known to match `in_structure`."""
 
+    @property
+    def num_points(self) -> int:
+        """How many points the operator is a mean over."""
+        return 1
+
     def prepared(self) -> "AbstractBlockOperator":
         """The same operator, having done the work that repeated products share."""
         return self

@@ -151,12 +151,19 @@ matmat.register(
 def prepare(op: lx.AbstractLinearOperator) -> lx.AbstractLinearOperator:
     """Do once whatever work repeated products with `op` would share."""
 
-    def is_ours(node: object) -> bool:
-        return isinstance(node, AbstractBlockOperator)
-
     return jax.tree.map(
-        lambda x: x.prepared() if is_ours(x) else x, op, is_leaf=is_ours
+        lambda x: x.prepared() if _is_ours(x) else x, op, is_leaf=_is_ours
     )
+
+
+def num_points(op: lx.AbstractLinearOperator) -> int:
+    """The size of the largest batch that any part of `op` is a mean over."""
+    parts = filter(_is_ours, jax.tree.leaves(op, is_leaf=_is_ours))
+    return max((part.num_points for part in parts), default=1)
+
+
+def _is_ours(node: object) -> bool:
+    return isinstance(node, AbstractBlockOperator)
 
 
 def multiply(

@@ -28,7 +28,7 @@ def linearise_gradient(
     gradient, hvp, value = _linearise(
         batch, lambda s: jax.value_and_grad(f)(s)[::-1], shift
     )
-    return value, gradient, lambda v: _nan_unless_finite(value, hvp(v))
+    return value, gradient, lambda v: nan_unless_finite(value, hvp(v))
 
 
 def third_products(
@@ -42,7 +42,7 @@ def third_products(
             return hvp(u), value
 
         _, derivative, value = _linearise(batch, hvp_at, batch.origin())
-        return _nan_unless_finite(value, derivative(v))
+        return nan_unless_finite(value, derivative(v))
 
     return over_columns(product, u, v)
 
@@ -67,7 +67,7 @@ def _linearise(
     return primal, lambda v: pullback(v)[0], aux
 
 
-def _nan_unless_finite(value: Scalar, products: PyTree) -> PyTree:
+def nan_unless_finite(value: Scalar, products: PyTree) -> PyTree:
     # Outside its domain a function can have finite derivatives, as log does at -1.
     factor = jnp.where(jnp.isfinite(value), 1.0, jnp.nan)
     return jax.tree.map(lambda x: x * factor.astype(x.dtype), products)

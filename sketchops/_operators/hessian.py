@@ -22,6 +22,10 @@ class AbstractCurvatureOperator(AbstractBlockOperator):
 
     batch: eqx.AbstractVar[Batch]
 
+    @property
+    def num_points(self) -> int:
+        return self.batch.size
+
     def in_structure(self) -> Structure:
         return self.batch.structure()
 

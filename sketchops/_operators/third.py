@@ -51,6 +51,10 @@ class ThirdDerivativeOperator(AbstractBlockOperator):
         self.tags = frozenset()
         check_scalar(self.batch)
 
+    @property
+    def num_points(self) -> int:
+        return self.batch.size
+
     def in_structure(self) -> Structure:
         dtype = dtype_of(self.out_structure())
         return jax.ShapeDtypeStruct((self.out_size() ** 2,), dtype)

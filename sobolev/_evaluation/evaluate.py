@@ -192,17 +192,22 @@ class Examiner:
                     )
             yield chunk
 
-    def _squares(self, surrogate: Surrogate) -> list[np.ndarray]:
-        """For each order, `(4, n, m, d)` mean squares: see `_summarise`."""
-        chunks, values = [], []
+    def predictions(self, surrogate: Surrogate) -> Iterator[tuple[truth.Truth, list]]:
+        """Each chunk of the truth, with the surrogate's version of its labels."""
         for chunk in self.kept or self._truths(surrogate):
             centred = dispatcher(surrogate).centre(chunk.points)
             found = differentiate(
                 surrogate.core.function, centred, None, self.order, *chunk.blocks
             )
+            yield chunk, truth.with_four_axes(found)
+
+    def _squares(self, surrogate: Surrogate) -> list[np.ndarray]:
+        """For each order, `(4, n, m, d)` mean squares: see `_summarise`."""
+        chunks, values = [], []
+        for chunk, found in self.predictions(surrogate):
             tables, repeats = [], chunk.repeats or chunk.labels
             for ours, a, b, weights in zip(
-                truth.with_four_axes(found),
+                found,
                 chunk.labels,
                 repeats,
                 chunk.weights,

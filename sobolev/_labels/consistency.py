@@ -50,7 +50,7 @@ def _find_fault(
     names: list[str],
     rng: np.random.Generator,
 ) -> str | None:
-    (n, d), known = z.shape, ~np.isnan(g)
+    n, known = len(z), ~np.isnan(g)
     usable = known.mean(0) > 0.25
     g = np.where(known & usable, g, 0)
     size = np.sqrt((g**2).sum(0) / np.maximum(known.sum(0), 1))
@@ -111,12 +111,11 @@ def _find_fault(
         new, _, new_residual = _regress(swapped * step, change)
         # Unequal input scales turn a swap into factors whose product is 1.
         if (
-            new_residual < 1.02 * residual
+            new_residual < (1.02 if j in wrong else 0.98) * residual
             and 0.7 < new[i] * new[j] < 1.4
             and new[i] > 0
         ):
-            if new_residual < 0.98 * residual or j in wrong:
-                return f"Columns {names[i]!r} and {names[j]!r} look swapped."
+            return f"Columns {names[i]!r} and {names[j]!r} look swapped."
     return _describe(names, wrong, worst, factor, error)
 
 

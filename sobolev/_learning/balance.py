@@ -83,10 +83,10 @@ class LearntWeights(AbstractBalance):
 
 
 class NoiseWeights(AbstractBalance):
-    """The default: each order is weighted by the inverse of its recent loss.
+    """The default: an order's weight is its number of entries over its recent loss.
 
     This is maximum likelihood with unknown noise, so noisy labels count for little.
-    No order is trusted more than those below it.
+    No entry is trusted more than those of the orders below it.
 
     Args:
         decay: The decay of the running losses.
@@ -94,11 +94,14 @@ class NoiseWeights(AbstractBalance):
 
     decay: float = 0.98
 
-    def init(self, order: int, dim: int, ranks: tuple[int, ...] = ()) -> Losses:
-        return jnp.asarray(np.zeros(order + 1))
+    def init(self, order: int, dim: int, ranks: tuple[int, ...] = ()) -> PyTree:
+        # A step sees one product of each order above the value, of `dim` entries.
+        entries = jnp.asarray(np.array([1.0, dim, dim, dim][: order + 1]))
+        return entries, jnp.zeros_like(entries)
 
     def update(self, losses: Losses, state: Any) -> tuple[Losses, PyTree]:
-        recent = self.decay * state + (1 - self.decay) * losses
+        entries, recent = state
+        recent = self.decay * recent + (1 - self.decay) * losses
         noise = jax.lax.cummax(recent) + jnp.finfo(losses.dtype).eps ** 2
-        weights = noise[0] / noise
-        return weights / weights.sum(), recent
+        weights = entries * noise[0] / noise
+        return weights / weights.sum(), (entries, recent)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from .._support.checks import draw_key, float_dtype
+from .._support.checks import draw_key, float_dtype, resolves
 from .distributions import Distribution, Empirical, Normal, Uniform
 from .tables import as_numbers, check_names
 
@@ -108,7 +108,7 @@ def _moments(inputs: Any) -> tuple[np.ndarray, np.ndarray]:
 
 def _check_resolution(mean: np.ndarray, std: np.ndarray, names: tuple) -> None:
     dtype = float_dtype()
-    coarse = (std > 0) & (std < 1000 * float(np.finfo(dtype).eps) * np.abs(mean))
+    coarse = ~resolves(mean, std, dtype)
     if coarse.any():
         i = coarse.argmax()
         raise ValueError(

@@ -35,6 +35,11 @@ def float_dtype() -> np.dtype:
     return np.dtype(jax.dtypes.canonicalize_dtype(float))
 
 
+def resolves(mean: np.ndarray, std: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """Whether a dtype has a thousand steps across each input's deviation, if any."""
+    return (std == 0) | (std >= 1000 * float(np.finfo(dtype).eps) * np.abs(mean))
+
+
 def seed_of(key: PRNGKeyArray) -> list[int]:
     """A key as a NumPy seed. Drawing on the host spares a compilation per shape."""
     return np.asarray(jax.random.key_data(key)).tolist()

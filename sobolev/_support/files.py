@@ -18,20 +18,25 @@ PathLike = str | os.PathLike
 def write(
     path: PathLike, kind: str, arrays: Mapping[str, Any], settings: Mapping[str, Any]
 ) -> None:
-    """Replace `path` only once the new file is whole. Skip arrays that are `None`."""
-    path = pathlib.Path(path).resolve()
-    if not path.parent.is_dir():
-        raise FileNotFoundError(f"Cannot write {path}: make its folder first.")
+    """Write the arrays that are not `None`, under a header of the kind and settings."""
     tensors = {k: np.asarray(a, order="C") for k, a in arrays.items() if a is not None}
     header = {
         "format": f"sobolev.{kind}",
         "version": str(VERSION),
         "settings": json.dumps(settings),
     }
+    replace(path, safetensors.numpy.save(tensors, header))
+
+
+def replace(path: PathLike, content: bytes) -> None:
+    """Replace `path` only once the new file is whole."""
+    path = pathlib.Path(path).resolve()
+    if not path.parent.is_dir():
+        raise FileNotFoundError(f"Cannot write {path}: make its folder first.")
     with tempfile.TemporaryDirectory(prefix=".partial-", dir=path.parent) as folder:
         partial = pathlib.Path(folder, path.name)
         with partial.open("wb") as file:
-            file.write(safetensors.numpy.save(tensors, header))
+            file.write(content)
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)

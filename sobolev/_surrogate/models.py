@@ -12,31 +12,23 @@ from .mlp import ACTIVATIONS, activation_name
 
 _SIZES = ("in_size", "out_size", "width_size", "depth", "use_bias", "use_final_bias")
 _FUNCTIONS = ("activation", "final_activation")
-import os
 
 
 def default_network(inputs: int, outputs: int, rng: np.random.Generator) -> eqx.nn.MLP:
     """An MLP as wide as the number of inputs, after any reduction, calls for."""
-    width = int(os.environ.get("W", 0)) or (
-        16 if inputs == 1 else 32 if inputs < 8 else 64
-    )
-    width = max(width, min(8 * outputs, 128))
+    width = 16 if inputs == 1 else 32 if inputs < 8 else 64
     shapes = _mlp_shapes(
         in_size=inputs,
         out_size="scalar" if outputs == 1 else outputs,
-        width_size=width,
-        depth=int(os.environ.get("DEPTH", 3)),
-        activation=ACTIVATIONS[os.environ.get("ACT", "silu")],
+        width_size=max(width, min(8 * outputs, 128)),
+        depth=3,
+        activation=jax.nn.silu,
     )
 
     def fill(leaf: Any) -> Any:
         if not isinstance(leaf, jax.ShapeDtypeStruct):
             return leaf
-        spread = (
-            leaf.shape[1] ** -0.5 * float(os.environ.get("WS", 1))
-            if leaf.ndim == 2
-            else float(os.environ.get("BS", 0.3))
-        )
+        spread = leaf.shape[1] ** -0.5 if leaf.ndim == 2 else 0.3
         return (spread * rng.normal(size=leaf.shape)).astype(float_dtype())
 
     return jax.tree.map(fill, shapes)

@@ -88,17 +88,14 @@ def fit_frame(dataset: Dataset, options: Coordinates) -> Frame:
             projection = _whiten(projection, u, g, unknown)
 
     trend = (None, None)
-    if options.trend and projection.ndim == 2 and not np.isnan(g).any():
-        if (found := _trend(u, g, projection)) is not None:
-            trend = (
-                (found[0] * unit).astype(dtype),
-                (found[1] * unit[..., None]).astype(dtype),
-            )
-            bend = np.einsum("mij,nj->nmi", trend[1], u) / 2
-            rest = dataset.y[rows].reshape(-1, m) - np.einsum(
-                "nmi,ni->nm", trend[0] + bend, u
-            )
-            level, height = rest.mean(0), np.maximum(rest.std(0), 1e-7 * height)
+    if options.trend and (found := _trend(u, g, projection)):
+        trend = (
+            (found[0] * unit).astype(dtype),
+            (found[1] * unit[..., None]).astype(dtype),
+        )
+        slope = trend[0] + np.einsum("mij,nj->nmi", trend[1], u) / 2
+        rest = dataset.y[rows].reshape(-1, m) - np.einsum("nmi,ni->nm", slope, u)
+        level, height = rest.mean(0), np.maximum(rest.std(0), 1e-7 * height)
     high = offset.astype(dtype)
     arrays = (high, offset - high, scale, projection, level, height)
     return Frame(*(a.astype(dtype) for a in arrays), *trend)
@@ -226,8 +223,8 @@ def _whiten(
 
 def _trend(u: np.ndarray, g: np.ndarray, projection: np.ndarray) -> tuple | None:
     """The quadratic whose gradient is nearest the labels, if it explains nearly all."""
-    (n, m, d), r = g.shape, len(projection)
-    if n < 8 * (r + 1) or r > 128:
+    (n, m, _), r = g.shape, len(projection)
+    if projection.ndim == 1 or n < 8 * (r + 1) or r > 128 or np.isnan(g).any():
         return None
     design = np.column_stack([np.ones(n), u @ projection.T])
     slopes = (g @ np.linalg.pinv(projection)).reshape(n, -1)

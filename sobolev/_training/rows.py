@@ -57,21 +57,31 @@ class Rows(eqx.Module):
 
         def take(table: Stored, index: Array) -> Array:
             flat = jnp.reshape(table, (-1, table.shape[-1]) if table.ndim > 1 else -1)
-            return flat.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False).T
+            return (
+                flat.at[index]
+                .get(mode="promise_in_bounds", wrap_negative_indices=False)
+                .T
+            )
 
         labels, tangents = [take(self.y.ravel(), rows)], []
         if self.gradient is not None:
             labels.append(take(self.gradient, rows))
-        for order, (higher, k) in enumerate(zip(self.higher, self.ranks, strict=True), 2):
+        for order, (higher, k) in enumerate(
+            zip(self.higher, self.ranks, strict=True), 2
+        ):
             i = jax.lax.rem(luck, np.int32(k))
             chosen, column = [i], i
             if order == 3 and k > 1:
-                chosen.append(j := jax.lax.rem(jax.lax.div(luck, np.int32(k)), np.int32(k)))
+                chosen.append(
+                    j := jax.lax.rem(jax.lax.div(luck, np.int32(k)), np.int32(k))
+                )
                 low, high = jnp.minimum(i, j), jnp.maximum(i, j)
                 column = high + (low * (2 * k - 1 - low) >> 1)  # As `triu_indices`.
             first = (take(higher.group, point) * m + output) * k
             tangents += [take(higher.directions, first + index) for index in chosen]
-            labels.append(take(higher.products, rows * higher.products.shape[2] + column))
+            labels.append(
+                take(higher.products, rows * higher.products.shape[2] + column)
+            )
         return Batch(
             x=take(self.x, point),
             output=jax.nn.one_hot(output, m, dtype=dtype, axis=0) if m > 1 else None,

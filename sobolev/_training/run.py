@@ -200,7 +200,9 @@ class Run:
         """The losses and then the values of the held-out rows, as `(orders + 1, rows)`."""
         scored, size = self.feed.scored, self.feed.batch_size
         indices = np.resize(scored, (-(-len(scored) // size), size))
-        luck = np.random.default_rng(0).integers(2**31, size=indices.shape, dtype=np.int32)
+        luck = np.random.default_rng(0).integers(
+            2**31, size=indices.shape, dtype=np.int32
+        )
         cuts = range(self.capacity, len(indices), self.capacity)
         parts = [
             self._advance(carry, self.feed.first, np.zeros(len(i)), i, b)[1]

@@ -6,18 +6,12 @@ follows the noise: clean labels get the longest round, and noisy ones stop early
 """
 
 import dataclasses
-import os
 
 import numpy as np
 
 from .._learning.soap import soap
 
-DEFAULT_OPTIMIZER = soap(
-    float(os.environ.get("LR", 1e-2)),
-    b1=float(os.environ.get("B1", 0.95)),
-    b2=float(os.environ.get("B2", 0.99)),
-    refresh=int(os.environ.get("RF", 16)),
-)
+DEFAULT_OPTIMIZER = soap(2e-2, b2=0.97)
 _GROWTH, _ROUNDS = 4, 3
 _MIN_EPOCHS = 40
 
@@ -35,9 +29,7 @@ class Schedule:
         if not self.anneals:
             return np.ones(len(steps))
         done = (steps + 0.5) / length
-        if os.environ.get("SCHED") == "lin":
-            return np.minimum(done / 0.03, 1) * (1 - done)
-        return np.minimum(done / 0.03, 1) * (1 + np.cos(np.pi * done)) / 2
+        return np.minimum(done / 0.03, 1) * (1 - done)
 
     def next_length(self, finished: int, last: int, affordable: float) -> int:
         """The next round's steps, given how many fit in the time left. Zero ends."""
@@ -52,9 +44,8 @@ class Schedule:
 def default_lengths(work: float, steps_per_epoch: float) -> tuple[int, ...]:
     """Rounds of about the same total work, whatever the cost of one step."""
     longest = max(
-        np.clip(1.2e11 / (work + 8e6), 3200, 12800), _MIN_EPOCHS * steps_per_epoch
+        np.clip(1.6e11 / (work + 1.2e7), 3200, 12800), _MIN_EPOCHS * steps_per_epoch
     )
-    longest = int(os.environ.get("S", longest))
     return tuple(int(longest) // _GROWTH**i for i in reversed(range(_ROUNDS)))
 
 
@@ -68,5 +59,5 @@ def compare(new: np.ndarray, old: np.ndarray) -> int:
     new, old = new.astype(float), old.astype(float)
     size = (new + old).mean(1, keepdims=True) / 2 + 1e-300
     gains = ((old - new) / size).mean(0)
-    doubt = min(float(os.environ.get("T", 1)) * gains.std() / len(gains) ** 0.5, 0.1)
+    doubt = min(gains.std() / len(gains) ** 0.5, 0.1)
     return int(gains.mean() > doubt) - int(gains.mean() < -2 * doubt)
