@@ -52,10 +52,8 @@ def evaluate(
 
 
 def was_learnt(errors: np.ndarray, clean: bool) -> bool:
-    """The verdict on the relative error of each order."""
-    return bool(
-        errors.max() < _CLEAN_LIMIT if clean else errors[:2].max() < _NOISY_LIMIT
-    )
+    """The verdict on each order's relative error. Unknown noise hides the values'."""
+    return bool(errors.max() < _CLEAN_LIMIT if clean else errors[:2][-1] < _NOISY_LIMIT)
 
 
 class Examiner:
@@ -154,19 +152,18 @@ class Examiner:
             )
 
         # Two standard errors of doubt, so that noise alone does not condemn a fit.
-        totals = [r for r in rows if r.input is None and r.order < 2 and r.rmse > 0]
-        errors = [
-            r.relative * (1 - 2 * is_noisy * r.standard_error / r.rmse) for r in totals
-        ]
-        worst = np.array([max((e for e in errors if np.isfinite(e)), default=0.0)])
-        outside = int(
-            np.sum(
-                ~np.asarray(
-                    surrogate.in_domain(self.points.reshape(-1, len(surrogate.names)))
-                )
-            )
-        )
+        worst = np.zeros(min(self.order + 1, 2))
+        for row in rows:
+            if (
+                row.input is None
+                and row.order < 2
+                and row.rmse > 0
+                and row.relative < np.inf
+            ):
+                doubt = 2 * is_noisy * row.standard_error / row.rmse
+                worst[row.order] = max(worst[row.order], row.relative * (1 - doubt))
         learnt = was_learnt(worst, clean=isinstance(source, Reference))
+        outside = int(np.sum(~np.asarray(surrogate.in_domain(self.points))))
         return Report(
             tuple(rows), len(self.points), outside, energy, learnt, tuple(notes)
         )

@@ -104,7 +104,7 @@ def _find_fault(
     if not wrong.size:
         return None
 
-    worst = wrong[np.argmax(miss[wrong])]
+    worst = int(wrong[np.argmax(miss[wrong])])
     for i, j in _likely_swaps(slopes, step, change, worst, blank):
         swapped = slopes.copy()
         swapped[:, [i, j]] = slopes[:, [j, i]]
@@ -145,7 +145,7 @@ def _likely_swaps(
     """The few columns that best explain the changes along input `i`."""
     terms = slopes * step[:, [i]]
     match = np.abs(change @ terms) / (np.linalg.norm(terms, axis=0) + 1e-300)
-    return [(i, j) for j in np.argsort(-match)[:24] if j != i and not blank[j]]
+    return [(i, int(j)) for j in np.argsort(-match)[:24] if j != i and not blank[j]]
 
 
 def _partners(z: np.ndarray, rng: np.random.Generator) -> np.ndarray:

@@ -118,8 +118,8 @@ class Labeller:
         ]
         self.rule = to_host(rule.plan(pilots, key := checks.draw_key(rng)))
         d = self.reference.dim
-        rank = d if isinstance(self.rule, Full) else getattr(self.rule, "rank", 8)
-        rank = checks.check_count("rank", rank, 1, max(d, 8))
+        rank = d if isinstance(self.rule, Full) else min(d, 8)  # A guess, at worst.
+        rank = checks.check_count("rank", getattr(self.rule, "rank", rank), 1, d)
         self._check_size(2 + rank + (self.order == 3) * rank * (rank + 1) // 2)
         states = [to_host(_init(self.rule, pilot, key)) for pilot in pilots]
         self.state = jax.tree.map(lambda *x: np.stack(x), *states)

@@ -74,6 +74,7 @@ class LearntWeights(AbstractBalance):
         s = jnp.zeros_like(base)
         return base, s, optax.adam(self.learning_rate).init(s)
 
+    @jax.numpy_dtype_promotion("standard")  # Optax needs it.
     def update(self, losses: Losses, state: Any) -> tuple[Losses, PyTree]:
         base, s, adam = state
         weights = base * jnp.exp(-s)
@@ -83,25 +84,25 @@ class LearntWeights(AbstractBalance):
 
 
 class NoiseWeights(AbstractBalance):
-    """The default: an order's weight is its number of entries over its recent loss.
+    """The default: an order's weight is its number of entries over its typical loss.
 
     This is maximum likelihood with unknown noise, so noisy labels count for little.
-    No entry is trusted more than those of the orders below it.
+    No entry is trusted more than those of the orders below it. The typical loss is a
+    running geometric mean, which a few outlying labels do not sway.
 
     Args:
-        decay: The decay of the running losses.
+        decay: The decay of that mean.
     """
 
     decay: float = 0.98
 
     def init(self, order: int, dim: int, ranks: tuple[int, ...] = ()) -> PyTree:
-        # A step sees one product of each order above the value, of `dim` entries.
-        entries = jnp.asarray(np.array([1.0, dim, dim, dim][: order + 1]))
+        # A step sees `dim` entries of each derivative. Being correlated, they count half.
+        entries = jnp.asarray(np.array([1.0] + [max(dim / 2, 1)] * order))
         return entries, jnp.zeros_like(entries)
 
     def update(self, losses: Losses, state: Any) -> tuple[Losses, PyTree]:
-        entries, recent = state
-        recent = self.decay * recent + (1 - self.decay) * losses
-        noise = jax.lax.cummax(recent) + jnp.finfo(losses.dtype).eps ** 2
-        weights = entries * noise[0] / noise
-        return weights / weights.sum(), (entries, recent)
+        (entries, logs), floor = state, jnp.finfo(losses.dtype).eps ** 2
+        logs = self.decay * logs + (1 - self.decay) * jnp.log(losses + floor)
+        weights = entries * jnp.exp(logs[0] - jax.lax.cummax(logs))
+        return weights / weights.sum(), (entries, logs)

@@ -56,7 +56,7 @@ def answer(core: Core, query: Query, centred: Float[Array, "n d"], *v: Array) ->
         block = v[0][:, None, :, None]
         found.append(differentiate(core.function, centred, None, 2, block)[2][..., 0])
     if len(core.frame.value_scale) == 1:
-        found = [x[:, 0] for x in found]
+        found = [x.squeeze(1) for x in found]
     return [*found, core.domain.contains(u)] if query.inside else found
 
 

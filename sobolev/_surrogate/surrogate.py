@@ -112,7 +112,7 @@ def load(path: files.PathLike, *, like: Any = None) -> Any:
     if any(x.dtype != jax.dtypes.canonicalize_dtype(x.dtype) for x in arrays.values()):
         raise ValueError(f"{path} is a float64 surrogate. Turn on `jax_enable_x64`.")
 
-    def part(name: str) -> dict[str, np.ndarray]:
+    def part(name: str) -> dict[str, Array]:
         items = ((*key.partition("."), x) for key, x in arrays.items())
         return {key: jax.device_put(x) for head, _, key, x in items if head == name}
 

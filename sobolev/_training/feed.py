@@ -1,5 +1,6 @@
 """Which rows each step sees. It depends only on the key and the step's number."""
 
+import dataclasses
 import math
 
 import numpy as np
@@ -10,7 +11,7 @@ from .._sources.dataset import Dataset
 from .._support.checks import check_count
 from .._support.devices import Devices
 from .._surrogate.frame import Frame
-from .rows import Rows, make_rows
+from .rows import Rows, make_rows, weak_input_emphasis
 
 _MAX_HELD_OUT, _MIN_LAP = 8192, 8192
 
@@ -28,11 +29,14 @@ class Feed:
         validation: float,
         labeller: Labeller | None,
         resample: int,
+        emphasise: bool,
         devices: Devices,
     ) -> None:
         (n, m, _), self.devices = dataset.shape, devices
         self.seed, self.frame, self.labeller = seed, frame, labeller
-        self.first = self.current = devices.put(make_rows(dataset, frame))
+        rows = make_rows(dataset, frame)
+        self.emphasis = weak_input_emphasis(rows.gradient) if emphasise else None
+        self.first = self.current = self._place(rows)
 
         # The split ignores the key, so that a continued fit holds out the same points.
         points = np.random.default_rng(n).permutation(n)
@@ -75,7 +79,10 @@ class Feed:
             if rule_state is not None:
                 self.labeller.state = rule_state
             self.index, self.rule_state = index, self.labeller.state
-            self.current = self.devices.put(make_rows(self.labeller(index), self.frame))
+            self.current = self._place(make_rows(self.labeller(index), self.frame))
+
+    def _place(self, rows: Rows) -> Rows:
+        return self.devices.put(dataclasses.replace(rows, emphasis=self.emphasis))
 
     def _shuffled(self, index: int, lap: int, epochs: int) -> np.ndarray:
         if self._lap[0] != (index, lap):

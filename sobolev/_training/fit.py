@@ -5,8 +5,12 @@ import dataclasses
 import numpy as np
 from jaxtyping import Float
 
+from .._evaluation.evaluate import was_learnt
 from .._labels.labeller import ORDER_NAMES
 from .._sources.dataset import Dataset
+from .._sources.derivatives import differentiate
+from .._sources.reference import Reference
+from .._support.checks import draw_key_data
 from .._surrogate.frame import Frame
 from .._surrogate.surrogate import Surrogate
 from .rows import make_rows
@@ -70,7 +74,34 @@ class Fit:
     __repr__ = __str__
 
 
-def relative_errors(losses: np.ndarray, scored: Dataset, frame: Frame) -> np.ndarray:
+def judge(
+    source: Reference | Dataset, losses: np.ndarray, scored: Dataset, frame: Frame
+) -> tuple[np.ndarray, bool]:
+    """Each order's relative error on the scored points, and whether that will do."""
+    errors = _relative_errors(losses, scored, frame)
+    if isinstance(source, Dataset):
+        return errors, was_learnt(errors, clean=False)
+    if not source.stochastic or was_learnt(errors[:2], clean=True):
+        return errors, was_learnt(errors[: 2 if source.stochastic else 4], clean=True)
+
+    # Label the points again, to see how much of the error is the labels' own noise.
+    scored, (n, m, d) = scored.up_to(1), scored.shape
+    keys = draw_key_data(np.random.default_rng(0), n)
+    again = Dataset(
+        scored.x, *differentiate(source.function, scored.x, keys, scored.order)
+    )
+    a, b = (make_rows(labels, frame) for labels in (scored, again))
+    gaps = [np.square(a.y - b.y).ravel()]
+    if a.gradient is not None and b.gradient is not None:
+        gaps.append(np.square(a.gradient - b.gradient).reshape(n * m, d).mean(1))
+    # The squared gaps are twice the noise, which allows for the doubt in both figures.
+    noise = _relative_errors(np.array(gaps), scored, frame)
+    return errors, was_learnt(
+        np.maximum(errors[:2] ** 2 - noise**2, 0) ** 0.5, clean=True
+    )
+
+
+def _relative_errors(losses: np.ndarray, scored: Dataset, frame: Frame) -> np.ndarray:
     """Turn each scored row's losses into each order's error over its labels' size."""
     rows = make_rows(scored, dataclasses.replace(frame, linear=None, quadratic=None))
     sizes = [np.maximum(np.var(rows.y, axis=0, dtype=float), 1)]

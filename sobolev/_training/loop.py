@@ -6,6 +6,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import optax
+from jax.flatten_util import ravel_pytree
 from jax.sharding import PartitionSpec
 from jaxtyping import Array, Float, Int, PyTree
 
@@ -43,11 +44,14 @@ class Learner(eqx.Module):
         errors = [p - label for p, label in zip(found, batch.labels, strict=True)]
         if order:
             errors[1] = jnp.where(jnp.isnan(batch.labels[1]), 0, errors[1])
+        if batch.emphasis is not None:
+            errors[1:] = [e * batch.emphasis for e in errors[1:]]
         losses = jnp.stack([jnp.atleast_2d(e**2).mean(0) for e in errors])
         return losses if batch.weights is None else losses * batch.weights[None], found[
             0
         ]
 
+    @jax.numpy_dtype_promotion("standard")  # Optax needs it.
     def step(
         self, carry: Carry, batch: Batch, rate: Array
     ) -> tuple[Carry, Array, Array]:
@@ -72,7 +76,10 @@ class Learner(eqx.Module):
         return Carry(params, state, balance), jnp.vstack([losses, values]), weights
 
     def _mean(self, tree: PyTree) -> PyTree:
-        return tree if self.devices.mesh is None else jax.lax.pmean(tree, AXIS)
+        if self.devices.mesh is None:
+            return tree
+        flat, restore = ravel_pytree(tree)  # One message, not one for each leaf.
+        return restore(jax.lax.pmean(flat, AXIS))
 
 
 @eqx.filter_jit

@@ -15,6 +15,8 @@ from .._sources.directional import Directional
 from .._surrogate.frame import Frame, Stored
 from .coordinates import chunks, standardised
 
+_WEAK, _MAX_EMPHASIS = 0.1, 1e3
+
 
 class Batch(NamedTuple):
     """Points as columns, each with one output, and one direction of each kind."""
@@ -24,6 +26,7 @@ class Batch(NamedTuple):
     tangents: list[Float[Array, "d n"]]
     labels: list[Array]
     weights: Float[Array, " n"] | None
+    emphasis: Float[Array, "d n"] | None
 
 
 class Rows(eqx.Module):
@@ -37,6 +40,7 @@ class Rows(eqx.Module):
     gradient: Float[Stored, "n m d"] | None
     higher: list[Directional]
     weights: Float[Stored, " n"] | None
+    emphasis: Float[Stored, "m d"] | None
 
     @property
     def order(self) -> int:
@@ -88,6 +92,7 @@ class Rows(eqx.Module):
             tangents=tangents,
             labels=labels,
             weights=None if self.weights is None else take(self.weights, point),
+            emphasis=None if self.emphasis is None else take(self.emphasis, output),
         )
 
 
@@ -136,4 +141,14 @@ def make_rows(dataset: Dataset, frame: Frame) -> Rows:
 
     weights = dataset.weights
     weights = None if weights is None else (weights / weights.mean()).astype(dtype)
-    return Rows(x, y, gradient, higher, weights)
+    return Rows(x, y, gradient, higher, weights, None)
+
+
+def weak_input_emphasis(gradient: np.ndarray | None) -> np.ndarray | None:
+    """Factors on each partial's errors, so that a weak input is not drowned out."""
+    if gradient is None:
+        return None
+    size = np.sqrt(np.mean(np.nan_to_num(gradient[:8192]).astype(float) ** 2, axis=0))
+    wanted = _WEAK * size.max(1, keepdims=True)
+    factors = np.clip(wanted / np.where(size > 0, size, np.inf), 1, _MAX_EMPHASIS)
+    return factors.astype(gradient.dtype) if factors.max() > 1 else None

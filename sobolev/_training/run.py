@@ -86,7 +86,7 @@ class Run:
                     self._close_round()
                 bar.total = max(bar.total, int(state.total + state.length - state.step))
                 bar.update(int(state.total) - bar.n)
-                self._save(force=state.step == 0)
+                self._save(force=not state.step)
         if state.restarts:
             warnings.warn(
                 "Training diverged or collapsed, and recovered with its updates scaled "

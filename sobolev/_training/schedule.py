@@ -44,7 +44,7 @@ class Schedule:
 def default_lengths(work: float, steps_per_epoch: float) -> tuple[int, ...]:
     """Rounds of about the same total work, whatever the cost of one step."""
     longest = max(
-        np.clip(1.6e11 / (work + 1.2e7), 3200, 12800), _MIN_EPOCHS * steps_per_epoch
+        np.clip(1.3e11 / (work + 3e6), 3200, 12800), _MIN_EPOCHS * steps_per_epoch
     )
     return tuple(int(longest) // _GROWTH**i for i in reversed(range(_ROUNDS)))
 

@@ -11,7 +11,7 @@ import optax
 from jax.sharding import Mesh
 from jaxtyping import PRNGKeyArray, PyTree
 
-from .._evaluation.evaluate import Examiner, was_learnt
+from .._evaluation.evaluate import Examiner
 from .._labels.audit import sound_order
 from .._labels.consistency import check_gradients
 from .._labels.label import fingerprint
@@ -28,7 +28,7 @@ from ..directions import AbstractRule
 from . import setup
 from .coordinates import Coordinates
 from .feed import Feed
-from .fit import Fit, relative_errors
+from .fit import Fit, judge
 from .loop import Learner
 from .run import Run
 from .schedule import DEFAULT_OPTIMIZER, Schedule, default_lengths
@@ -142,6 +142,7 @@ def train(
         validation=validation,
         labeller=labeller,
         resample=int(resample),
+        emphasise=model is None,
         devices=devices,
     )
     work = setup.step_work(params, dataset, feed.batch_size)
@@ -169,10 +170,7 @@ def train(
     )
     params, losses = run.finish(progress)
 
-    errors = relative_errors(losses, dataset[feed.scored_points], frame)
-    learnt = was_learnt(
-        errors, clean=isinstance(source, Reference) and not source.stochastic
-    )
+    errors, learnt = judge(source, losses, dataset[feed.scored_points], frame)
     fit = Fit(with_params(params), run.history(), errors, learnt, dataset)
     if not learnt:
         remedy = "Use more points or more time, or labels with less noise."

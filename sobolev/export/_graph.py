@@ -103,7 +103,7 @@ def _integers(values: Any) -> np.ndarray:
     return np.array(values, np.int64)
 
 
-def _like(eqn: Any, value: float) -> np.ndarray:
+def _like(eqn: Any, value: int) -> np.ndarray:
     return np.array(value, eqn.outvars[0].aval.dtype)
 
 

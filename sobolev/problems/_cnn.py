@@ -77,6 +77,7 @@ def _digits() -> tuple[np.ndarray, np.ndarray]:
 
 
 @eqx.filter_jit
+@jax.numpy_dtype_promotion("standard")
 def _fit(images: Array, digits: Array, steps: int, key: PRNGKeyArray) -> _Classifier:
     optimizer = optax.adam(optax.cosine_decay_schedule(1e-2, steps))
 

@@ -45,13 +45,20 @@ def heston_call(
 
 def _call(*arguments: Array) -> Array:
     spot, v0, strike, t, rate, kappa, theta, xi, rho = arguments
-    # The integrand decays exponentially far out, and like a Gaussian before that.
+    moneyness = jnp.log(spot / strike) + rate * t
+    # Far out, the integrand decays exponentially and oscillates. Tilting the contour
+    # turns that oscillation into more decay (Andersen and Lake, 2018).
+    reach = (v0 + kappa * theta * t) / xi
+    frequency = moneyness - rho * reach
+    tilt = jnp.where(frequency * moneyness > 0, jnp.sign(moneyness) * jnp.pi / 12, 0)
+    decay = reach * jnp.sqrt(1 - rho**2) * jnp.cos(tilt) + frequency * jnp.sin(tilt)
+    # Before that, it falls like a Gaussian.
     variance = theta * t - (v0 - theta) * jnp.expm1(-kappa * t) / kappa
-    tail = 25 * xi / (jnp.sqrt(1 - rho**2) * (v0 + kappa * theta * t))
-    upper = jax.lax.stop_gradient(tail + jnp.sqrt(50 / variance))
+    length = 25 / decay + jnp.sqrt(50 / variance)
+    end = jax.lax.stop_gradient(length * jnp.exp(1j * tilt))
     nodes, weights = np.polynomial.legendre.leggauss(_NODES)
-    s = jnp.asarray((nodes + 1) / 2, upper.dtype)
-    u, du = upper * s**2, upper * s * jnp.asarray(weights, upper.dtype)
+    s = jnp.asarray((nodes + 1) / 2, length.dtype)
+    u, du = end * s**2, end * s * jnp.asarray(weights, length.dtype)
 
     # In this form nothing cancels, and the logarithm stays on its principal branch.
     q = u**2 + 0.25
@@ -61,8 +68,8 @@ def _call(*arguments: Array) -> Array:
     g = xi**2 * m / (b + h)
     d = m * rise / (1 - g + g * rise)
     c = kappa * (m * t - 2 / xi**2 * jnp.log1p(g * rise / (1 - g)))
-    exponent = c * theta + d * v0 + 1j * u * (jnp.log(spot / strike) + rate * t)
-    integral = jnp.sum(jnp.exp(exponent).real / q * du)
+    exponent = c * theta + d * v0 + 1j * u * moneyness
+    integral = jnp.sum((jnp.exp(exponent) * (du / q)).real)
     return spot - jnp.sqrt(spot * strike) * jnp.exp(-rate * t / 2) / jnp.pi * integral
 
 

@@ -42,17 +42,21 @@ def test_nystrom_edges(key):
         so.nystrom(np.diag([1.0, -1, 2, 0, 0]), 2, key=key)
 
 
+@jax.enable_x64()
 def test_preconditioner_cuts_cg_iterations(key):
-    matrix, damping = with_eigenvalues(1 / (1 + np.arange(200)) ** 2), 1e-4
-    damped = matrix + np.float32(damping) * np.eye(200, dtype="float32")
+    matrix, damping = (
+        with_eigenvalues(1 / (1 + np.arange(200)) ** 2, dtype="float64"),
+        1e-4,
+    )
+    damped = matrix + damping * np.eye(200)
     op = lx.MatrixLinearOperator(jnp.asarray(damped), lx.positive_semidefinite_tag)
-    b, solver = jnp.ones(200), lx.CG(rtol=1e-2, atol=1e-2)
+    b, solver = jnp.ones(200), lx.CG(rtol=1e-6, atol=1e-6)
     options = {
         "preconditioner": so.nystrom(matrix, 60, key=key).preconditioner(damping)
     }
     plain, helped = (lx.linear_solve(op, b, solver, options=o) for o in (None, options))
-    assert helped.stats["num_steps"] < plain.stats["num_steps"] / 3
-    assert_close(helped.value, np.linalg.solve(damped, b), factor=100)
+    assert 3 * helped.stats["num_steps"] < plain.stats["num_steps"]
+    assert_close(helped.value, np.linalg.solve(damped, b))
 
 
 @given(helpers.seeds, any_dtype, st.booleans())

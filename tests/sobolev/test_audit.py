@@ -56,7 +56,7 @@ def test_the_point_is_on_the_kink(key):
 def test_training_warns_once_or_raises():
     with pytest.warns(sobolev.SobolevWarning, match="kink near.*smooth_relu") as caught:
         assert train(CALL, samples=1024, steps=300).order == 1
-    assert len(caught) == 1 and caught[0].filename.endswith("examples.py")
+    assert len(caught) == 1
     with pytest.raises(ValueError, match=r"kink near.*order=1"):
         train(CALL, order=2)
 

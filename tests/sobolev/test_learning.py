@@ -57,7 +57,7 @@ def test_base_weights():
     np.testing.assert_allclose(
         sobolev.StaticWeights().init(3, 7, (2, 2)), np.array([1, 7, 4, 24]) / 36
     )
-    given = sobolev.StaticWeights(alpha=2, beta=1, gamma=0.5).init(3, 2)
+    given = sobolev.StaticWeights(alpha=2.0, beta=1.0, gamma=0.5).init(3, 2)
     np.testing.assert_allclose(given, np.array([1, 4, 4, 4]) / 13)
 
 
@@ -97,6 +97,7 @@ def test_soap_beats_adam_on_a_badly_conditioned_problem(dtype):
             + p["number"] ** 2
         )
 
+    @jax.numpy_dtype_promotion("standard")
     def distance(optimizer):
         def step(_, carry):
             updates, state = optimizer.update(jax.grad(loss)(carry[0]), carry[1])

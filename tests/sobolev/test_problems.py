@@ -24,7 +24,7 @@ def quantlib_call(spot, v0, strike, days, rate, kappa, theta, xi, rho):
         ql.PlainVanillaPayoff(ql.Option.Call, strike), ql.EuropeanExercise(today + days)
     )
     option.setPricingEngine(
-        ql.AnalyticHestonEngine(ql.HestonModel(process), 1e-10, 100_000)
+        ql.AnalyticHestonEngine(ql.HestonModel(process), 1e-9, 1_000_000)
     )
     return option.NPV()
 
@@ -36,7 +36,7 @@ def quantlib_call(spot, v0, strike, days, rate, kappa, theta, xi, rho):
 def test_heston_against_quantlib(kappa, theta, xi, rho):
     grid = list(
         itertools.product(
-            [60.0, 100, 150],
+            [30.0, 60, 100, 150, 300],
             [0.01, 0.1],
             [100],
             [7, 91, 365, 3650, 10950],
@@ -124,18 +124,18 @@ def test_smoothing_bias():
 
 
 def test_analytic_functions():
-    x = np.random.default_rng(0).uniform(-1, 1, 20).astype("float32")
+    x = jnp.asarray(np.random.default_rng(0).uniform(-1, 1, 20))
     np.testing.assert_allclose(
-        problems.rosenbrock().f(x), scipy.optimize.rosen(x), rtol=1e-5
+        problems.rosenbrock().f(x), scipy.optimize.rosen(np.asarray(x)), rtol=1e-5
     )
     np.testing.assert_allclose(
         problems.ellipsoid().f(x), np.cumsum(x**2).sum(), rtol=1e-5
     )
     np.testing.assert_allclose(
-        problems.cubic().f(x), x[:3] ** 3 @ [1, 0.5, 0.25], rtol=1e-5
+        problems.cubic().f(x), np.dot(x[:3] ** 3, [1, 0.5, 0.25]), rtol=1e-5
     )
     np.testing.assert_allclose(
-        problems.ackley().f(np.ones(20, "float32")), 20 - 20 * np.exp(-0.2), rtol=1e-5
+        problems.ackley().f(jnp.ones(20)), 20 - 20 * np.exp(-0.2), rtol=1e-5
     )
     rotated = np.asarray(dense(problems.ellipsoid(rotated=True).f, 2)(x[None])[0])
     np.testing.assert_allclose(

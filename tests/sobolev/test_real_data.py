@@ -52,15 +52,15 @@ def test_collinear_columns_keep_their_own_partials():
     assert not s.in_domain([0.5, 0, -1])
 
 
-@pytest.mark.parametrize("size", [1e-2, 1e-4])
-def test_a_weak_input_keeps_its_sensitivity(size):
+@pytest.mark.parametrize("size, tolerance", [(1e-3, 0.02), (1e-6, 0.25)])
+def test_a_weak_input_keeps_its_sensitivity(size, tolerance):
     x = np.random.default_rng(0).uniform(-1, 1, (2000, 6))
     basket = x[:, :5].sum(1) / 2
     gradient = np.column_stack([*[np.cos(basket) / 2] * 5, size * np.cos(x[:, 5])])
     data = sobolev.Dataset(x, np.sin(basket) + size * np.sin(x[:, 5]), gradient)
     s = train(data, steps=3000).surrogate
     assert s.model.in_size == 2
-    assert relative(s.gradient(x)[:, 5], gradient[:, 5]) < 0.05
+    assert relative(s.gradient(x)[:, 5], gradient[:, 5]) < tolerance
 
 
 def test_missing_partials_are_skipped_and_counted():

@@ -14,7 +14,9 @@ def methods(s):
     return [s, s.gradient, s.hessian, s.third]
 
 
-@pytest.mark.parametrize("order, tolerance", enumerate([2e-3, 2e-3, 5e-3, 0.1]))
+@pytest.mark.parametrize(
+    "order, tolerance", [(0, 2e-3), (1, 2e-3), (2, 5e-3), (3, 0.1)]
+)
 def test_derivatives_are_in_the_users_units(fit, points, order, tolerance):
     found = methods(fit.surrogate)[order](points)
     assert relative(found, dense(wave, order)(points)) < tolerance
@@ -103,6 +105,7 @@ def test_any_model_with_several_outputs(key):
         )
 
 
+@pytest.mark.filterwarnings("ignore:The function was not learnt")
 def test_a_result_that_cannot_fit_is_refused():
     x = np.random.default_rng(0).normal(size=(64, 5000))
     s = train(

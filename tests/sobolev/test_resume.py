@@ -1,0 +1,88 @@
+"""Real processes that are killed, and resume from their checkpoints."""
+
+import pathlib
+import signal
+import socket
+import subprocess
+import sys
+
+import jax
+import numpy as np
+import optax
+import pytest
+
+import sobolev
+from tests.sobolev.examples import WAVE, relative, table, train
+
+JOB = pathlib.Path(__file__).with_name("job.py")
+
+
+def start(folder, stop="never", devices=1, *process):
+    return subprocess.Popen(
+        [sys.executable, JOB, *map(str, (folder, stop, devices, *process))]
+    )
+
+
+def pair(folder, second_stop="never"):
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        port = free.getsockname()[1]
+    jobs = [
+        start(folder, stop, 1, port, i) for i, stop in enumerate(["never", second_stop])
+    ]
+    try:
+        return [job.wait(timeout=180) for job in jobs]
+    finally:
+        for job in jobs:
+            job.kill()
+
+
+def result(folder, process=0):
+    return np.load(folder / f"result-{process}.npz")
+
+
+def test_killed_in_labelling_and_in_training(tmp_path):
+    whole, broken = tmp_path / "whole", tmp_path / "broken"
+    assert start(whole).wait() == 0
+    assert start(broken, "SIGKILL:labels").wait() == -signal.SIGKILL
+    assert start(broken, "SIGINT:labels-0000002").wait() == -signal.SIGINT
+    assert start(broken, "SIGKILL:training").wait() == -signal.SIGKILL
+    assert start(broken).wait() == 0
+    for name in ("labels", "gradient"):
+        np.testing.assert_array_equal(result(broken)[name], result(whole)[name])
+    assert (
+        result(broken)["calls"] <= 32 < result(whole)["calls"]
+    )  # Only the fingerprint.
+
+
+def test_two_processes_fail_together_and_resume(tmp_path):
+    whole, broken = tmp_path / "whole", tmp_path / "broken"
+    assert pair(whole) == [0, 0]
+    first, second = pair(broken, "SIGKILL:training")
+    assert first != 0 and second == -signal.SIGKILL
+    assert pair(broken) == [0, 0]
+    for process in (0, 1):
+        np.testing.assert_array_equal(
+            result(broken, process)["gradient"], result(whole)["gradient"]
+        )
+    a, b, c = result(whole)["x"].T
+    exact = np.stack([b * np.cos(a * b), a * np.cos(a * b), 3 * c**2], axis=1)
+    assert relative(result(whole)["gradient"], exact) < 0.01
+
+
+def test_other_settings_are_refused_and_nothing_is_overwritten(tmp_path):
+    data = sobolev.Dataset(*table())
+    train(data, checkpoint=tmp_path)
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    for source, options, name in [
+        (data, {"key": jax.random.key(1)}, "key"),
+        (data, {"steps": 999}, "steps"),
+        (data, {"optimizer": optax.sgd(0.1)}, "optimizer"),
+        (data[1:], {}, "dataset"),
+        (WAVE, {}, "function"),
+    ]:
+        with pytest.raises(ValueError, match=f"different settings:.*{name}"):
+            train(source, checkpoint=tmp_path, **options)
+    assert before == {path: path.read_bytes() for path in tmp_path.iterdir()}
+    with pytest.raises(ValueError, match="holds other files"):
+        train(data, checkpoint=JOB.parent)
