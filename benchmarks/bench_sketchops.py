@@ -73,10 +73,8 @@ def hessian_case(name):
             (params, xs),
         )
 
-    model, data = (
-        classifier({"26,000": 128, "a million": 964}[name.removesuffix(" parameters")]),
-        digits(1800),
-    )
+    width, examples = (964, 512) if "million" in name else (128, 1800)
+    model, data = classifier(width), digits(examples)
     params, static = eqx.partition(model, eqx.is_array)
     flat, unravel = ravel_pytree(params)
 
@@ -152,11 +150,12 @@ def test_top_eigenpairs(name, race, report):
     depths.cache_clear()
     times = race(
         lambda: so.eigh(build(), RANK, key=KEY),
-        rounds=5 if n < 1e5 else 2,
+        rounds=6 if n < 1e5 else 1,
         **{
             "matfree": lambda: lanczos(depth, start, *args),
             "matfree for values": lambda: lanczos(loose, start, *args),
             "SciPy": eigsh,
+            "block_size=1": lambda: so.eigh(build(), RANK, key=KEY, block_size=1),
             "algorithm 3": lambda: algorithm_3(steps, *args),
         },
     )
@@ -261,7 +260,10 @@ def test_preconditioned_newton_step(race, report):
             else {}
         )
         op = lx.TaggedLinearOperator(damped, lx.positive_semidefinite_tag)
-        return lx.linear_solve(op, gradient, lx.CG(1e-3, 1e-5), options=options).stats[
+        if not rank:  # In float32, lineax's CG needs eigenvalues well above 1.
+            op = lx.TaggedLinearOperator(damped * (10 / damping), lx.positive_semidefinite_tag)
+            gradient = jax.tree.map(lambda g: g * (10 / damping), gradient)
+        return lx.linear_solve(op, gradient, lx.CG(1e-3, 1e-3), options=options).stats[
             "num_steps"
         ]
 

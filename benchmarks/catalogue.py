@@ -65,9 +65,9 @@ class Problem:
             "third order": (3, directions.RandSVD(k, p)),
         }
 
-    def protocol(self, variant, seed=0, reference=None, **options):
+    def protocol(self, variant, seed=0, **options):
         """Train one variant as the thesis does."""
-        reference, key = reference or self.reference, jax.random.key(seed)
+        reference, key = self.reference, jax.random.key(seed)
         order, rule = self.variants()[variant]
         settings = {
             "order": order,

@@ -37,14 +37,11 @@ def race(benchmark):
     """The cold seconds, and the median warm seconds, of `ours` and of each peer."""
 
     def run(ours, rounds=5, **peers):
-        rivals, cold = {"ours": ours} | peers, {}
-        for name, f in rivals.items():
-            jax.clear_caches()
-            cold[name] = seconds(f)
-        for f in rivals.values():
-            seconds(f)
-        repeats = {name: int(0.05 / seconds(f)) + 1 for name, f in rivals.items()}
-        warm = {name: [] for name in rivals}
+        rivals = {"ours": ours} | peers
+        jax.clear_caches()
+        cold = {name: seconds(f) for name, f in rivals.items()}
+        warm = {name: [seconds(f)] for name, f in rivals.items()}
+        repeats = {name: int(0.05 / times[0]) + 1 for name, times in warm.items()}
 
         def turn(*names):
             for name in names:

@@ -44,15 +44,15 @@ class Study:
         print(f"\n{table}\n")
 
 
-def main(*studies, description, seeds=5):
+def main(*studies, description, **named):
     """Each study is a function from a `Study` to the rows of its table."""
-    named = {study.__name__: study for study in studies}
+    named |= {study.__name__: study for study in studies}
     parser = argparse.ArgumentParser(description=description)
-    parser.add_argument("study", nargs="?", choices=named, help="the default is all")
-    parser.add_argument("--seeds", type=int, default=seeds)
+    parser.add_argument("study", nargs="*", help=f"any of {', '.join(named)}, or all")
+    parser.add_argument("--seeds", type=int, default=5)
     args = parser.parse_args()
     warnings.simplefilter("ignore", sobolev.SobolevWarning)
-    for name in [args.study] if args.study else named:
+    for name in args.study or named:
         study = Study(name, args.seeds)
         study.write(named[name](study))
 

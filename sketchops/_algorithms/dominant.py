@@ -50,7 +50,8 @@ def eigh(
             with a floor at the rounding of the largest.
         max_rank: The most pairs to find if `rank` is `None`.
         max_steps: The most block products, once there have been enough for `rank`.
-        block_size: The columns in each product. The default suits a CPU.
+        block_size: The columns in each product. The default suits a CPU. With 1,
+            this is plain Lanczos, which is faster but can miss copies of a value.
         throw: Whether to raise if the tolerance is missed or products are not finite.
     """
     if which not in _SCORES:
@@ -112,7 +113,7 @@ def _decompose(
         goal.size, 32, 2 ** max((rank // (8 if adapts else 3)).bit_length() - 1, 1)
     )
     if block_size is not None:
-        width = check_count("block_size", block_size, min(2, goal.size))
+        width = check_count("block_size", block_size, 1)
     found = solve(frozen(op), goal, key, width, check_count("max_steps", max_steps, 1))
 
     kept = jnp.arange(rank) < found.verdict.rank

@@ -17,7 +17,7 @@ import jax.numpy as jnp
 import lineax as lx
 from jaxtyping import Array, Bool, Float, Inexact, Int, PRNGKeyArray
 
-from .._blocks.basis import append, rescaled
+from .._blocks.basis import append, overlaps, rescaled
 from .._blocks.products import multiply, multiply_adjoint
 from .._blocks.trees import dtype_of
 from .goals import Goal, Ritz, Verdict
@@ -69,7 +69,7 @@ def solve(
             u = append(u, done, block, keys[0])
             block = multiply_adjoint(op, _rows(u, done, width).T).T
         v = append(v, done + lead, block, keys[1])
-        parts = _rows(v, done, longest + width).conj() @ block.T
+        parts = overlaps(_rows(v, done, longest + width), block)
         projected = jax.lax.dynamic_update_slice(projected, parts, (done, done))
         return _Space(v, u, projected, done + width, lead, steps + 1)
 
@@ -105,7 +105,7 @@ def solve(
         return space, ritz, goal.judge(ritz)
 
     def is_crowded(space: _Space, verdict: Verdict) -> Bool[Array, ""]:
-        return (verdict.copies >= space.lead) & (space.lead < longest)
+        return (verdict.copies >= jnp.maximum(space.lead, 2)) & (space.lead < longest)
 
     def continues(state: tuple[_Space, Ritz, Verdict]) -> Bool[Array, ""]:
         space, _, verdict = state

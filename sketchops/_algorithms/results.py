@@ -8,6 +8,7 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float, Inexact, Int, PyTree
 
 from .._blocks.low_rank import LowRankOperator
+from .._blocks.trees import flatten
 
 
 class SVD(eqx.Module):
@@ -80,6 +81,10 @@ class Eigh(eqx.Module):
         floor = jnp.finfo(damped.dtype).eps * 16 * damped.max()
         level = jnp.maximum(jnp.min(jnp.where(kept, damped, damped.max())), floor)
         shrink = jnp.where(damped > level, level / damped, 1)
+        # CG is blind to this factor, except that lineax gives NaN if an eigenvalue of
+        # the preconditioned system is below 200 roundings times the dimension.
+        least = jnp.maximum(damping, floor)
+        gain = jnp.where(least > 0, (1 + 1e-4 * len(flatten(self.vectors))) / least, 1)
         return LowRankOperator.hermitian(
-            self.vectors, shrink - 1, 1.0, lx.positive_semidefinite_tag
+            self.vectors, gain * (shrink - 1), gain, lx.positive_semidefinite_tag
         )

@@ -13,6 +13,13 @@ def rescaled(x: Array) -> tuple[Array, Float[Array, ""]]:
     return x / jnp.where(scale > 0, scale, 1).astype(x.dtype), scale
 
 
+def overlaps(rows: Inexact[Array, "m n"], block: Inexact[Array, "k n"]) -> Inexact[Array, "m k"]:
+    """The inner products of two sets of rows."""
+    # XLA's CPU kernel is up to ten times slower if a transpose is fused into it.
+    apart = jax.lax.optimization_barrier
+    return apart(rows.conj() @ apart(block.T))
+
+
 def append(
     basis: Inexact[Array, "capacity n"],
     count: Int[Array, ""],
@@ -28,8 +35,8 @@ def append(
     width, eps = len(block), jnp.finfo(block.dtype).eps
 
     def sweep(rows: Array, block: Array) -> tuple[Array, Array]:
-        block -= (block @ rows.conj().T) @ rows
-        squares, vectors = jnp.linalg.eigh(block @ block.conj().T)
+        block -= overlaps(rows, block).T @ rows
+        squares, vectors = jnp.linalg.eigh(overlaps(block, block).T)
         floor = eps * jnp.maximum(squares[-1], eps)
         stretch = jax.lax.rsqrt(jnp.maximum(squares, floor)).astype(block.dtype)
         return (stretch[:, None] * vectors.conj().T) @ block, squares

@@ -18,12 +18,12 @@ class LowRankOperator(AbstractBlockOperator):
     left: PyTree
     values: Float[Array, " k"]
     right: PyTree
-    shift: float = eqx.field(static=True, default=0.0)
+    shift: Float[Array, ""] | None = None
     tags: frozenset[object] = eqx.field(static=True, default=frozenset())
 
     @classmethod
     def hermitian(
-        cls, vectors: PyTree, values: Array, shift: float = 0.0, *tags: object
+        cls, vectors: PyTree, values: Array, shift: Array | None = None, *tags: object
     ) -> "LowRankOperator":
         if not jnp.issubdtype(dtype_of(vectors), jnp.complexfloating):
             tags += (lx.symmetric_tag,)
@@ -41,8 +41,10 @@ class LowRankOperator(AbstractBlockOperator):
 
     def apply(self, block: PyTree) -> PyTree:
         x, left, right = (flatten(b) for b in (block, self.left, self.right))
-        y = left @ (self.values[:, None].astype(x.dtype) * (right.conj().T @ x))
-        return unflatten(y + self.shift * x if self.shift else y, self.out_structure())
+        y = left @ (self.values[:, None].astype(x.dtype) * (x.T @ right.conj()).T)
+        if self.shift is not None:
+            y += self.shift.astype(x.dtype) * x
+        return unflatten(y, self.out_structure())
 
 
 def _one_column(block: PyTree) -> Structure:

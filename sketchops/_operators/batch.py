@@ -15,14 +15,14 @@ from .profile import ClosedOverTracerError, Profile, profile
 
 # A chunk's intermediate values, counted before XLA fuses any, stay under this.
 _CHUNK_BYTES = 2**26
+_HEAVY_BYTES = 2**19
 
 
 class Batch(eqx.Module):
     """`f(x, *args)` at each member of a batch, as a function of a shift in `x`.
 
     All derivatives are taken in the shift, at zero. One shift shared by every point
-    gives the derivative of the mean, whether the points differ in `x` or in the data,
-    and whatever is linear in the shift is then computed once for the whole chunk.
+    gives the derivative of the mean, whether the points differ in `x` or in the data.
     """
 
     f: Callable
@@ -63,6 +63,12 @@ class Batch(eqx.Module):
     @property
     def is_batched(self) -> bool:
         return any(self.mapped)
+
+    @property
+    def is_heavy(self) -> bool:
+        """Whether one column keeps a CPU busy, so that more at once only spill its cache."""
+        work = self.size * self.profile.point_bytes
+        return self.size >= 32 and work > _HEAVY_BYTES and jax.default_backend() == "cpu"
 
     def structure(self) -> Structure:
         """The shapes and dtypes of the differentiable leaves of one point's `x`."""

@@ -1,10 +1,11 @@
 """Derivative products of one scalar function, sharing its primal pass."""
 
+import functools
 from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import PyTree, Scalar
+from jaxtyping import Array, PyTree, Scalar
 
 from .batch import Batch
 
@@ -31,6 +32,31 @@ def linearise_gradient(
     return value, gradient, lambda v: nan_unless_finite(value, hvp(v))
 
 
+def linearise_at_many_points(
+    batch: Batch, chunk: PyTree, counted: Array
+) -> Callable[[PyTree], PyTree]:
+    """A chunk's share of `v -> H v`, as the gradient of `u H v` in `u`.
+
+    Both tangents enter before the map over points, so whatever `f` first does
+    linearly to its input, such as a network's first layer, is done to each only once.
+    """
+    origin = batch.origin()
+
+    def form(u: PyTree, v: PyTree) -> tuple[Scalar, Scalar]:
+        def at(point: PyTree) -> tuple[Scalar, Scalar]:
+            (value, _), (_, bend) = jax.jvp(
+                lambda shift: jax.jvp(batch.at(point), (shift,), (u,)), (origin,), (v,)
+            )
+            return bend, value
+
+        bends, values = jax.vmap(at)(chunk)
+        return jnp.sum(jnp.where(counted, bends, 0)) / batch.size, jnp.sum(0 * values)
+
+    product = functools.partial(jax.grad(form, has_aux=True), origin)
+    _, hvp, value = jax.linearize(product, origin, has_aux=True)
+    return lambda v: nan_unless_finite(value, hvp(v))
+
+
 def third_products(
     batch: Batch, f: Callable[[PyTree], Scalar], u: PyTree, v: PyTree
 ) -> PyTree:
@@ -47,13 +73,16 @@ def third_products(
     return over_columns(product, u, v)
 
 
-def over_columns(fn: Callable[..., PyTree], *blocks: PyTree) -> PyTree:
+def over_columns(fn: Callable[..., PyTree], *blocks: PyTree, in_turn: bool = False) -> PyTree:
     """Map over columns. Whatever does not depend on them is computed once."""
     rows = jax.tree.map(lambda x: jnp.moveaxis(x, -1, 0), blocks)
     if len(jax.tree.leaves(rows)[0]) == 1:  # A unit axis still costs XLA transposes.
         return jax.tree.map(
             lambda x: x[..., None], fn(*jax.tree.map(lambda x: x[0], rows))
         )
+    if in_turn:
+        results = jax.lax.map(lambda row: fn(*row), rows)
+        return jax.tree.map(lambda x: jnp.moveaxis(x, 0, -1), results)
     return jax.vmap(fn, out_axes=-1)(*rows)
 
 

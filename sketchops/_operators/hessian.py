@@ -13,7 +13,7 @@ from jaxtyping import Array, Float, PyTree
 from .._blocks.operator import AbstractBlockOperator, as_tags
 from .._blocks.trees import Structure, num_columns
 from .batch import Batch
-from .calculus import check_scalar, linearise_gradient, over_columns
+from .calculus import check_scalar, linearise_at_many_points, linearise_gradient, over_columns
 from .chunks import sum_chunks
 
 
@@ -44,10 +44,11 @@ class AbstractLinearisedOperator(AbstractCurvatureOperator):
         """The product of one vector with a chunk's share of the operator."""
 
     def apply(self, block: PyTree) -> PyTree:
-        return self.batch.sum(
-            lambda chunk, counted: over_columns(self.linearise(chunk, counted), block),
+        batch = self.batch
+        return batch.sum(
+            lambda *chunk: over_columns(self.linearise(*chunk), block, in_turn=batch.is_heavy),
             like=block,
-            passes=1 + num_columns(block),
+            passes=_passes(batch, block),
         )
 
     def prepared(self) -> AbstractBlockOperator:
@@ -70,9 +71,13 @@ class _Prepared(AbstractCurvatureOperator):
         return self.apply(block)
 
     def apply(self, block: PyTree) -> PyTree:
-        if self.batch.points_at_once(num_columns(block)) < self.batch.size:
+        if self.batch.points_at_once(_passes(self.batch, block) - 1) < self.batch.size:
             return self.original.apply(block)
-        return over_columns(self.product, block)
+        return over_columns(self.product, block, in_turn=self.batch.is_heavy)
+
+
+def _passes(batch: Batch, block: PyTree) -> int:
+    return 2 if batch.is_heavy else 1 + num_columns(block)
 
 
 class Expansion(eqx.Module):
@@ -115,8 +120,11 @@ class HessianOperator(AbstractLinearisedOperator):
         check_scalar(self.batch)
 
     def linearise(self, chunk: PyTree, counted: Array) -> Callable[[PyTree], PyTree]:
-        share = self.batch.share_of_mean(chunk, counted)
-        return linearise_gradient(self.batch, share, self.batch.origin())[2]
+        batch = self.batch
+        if batch.mapped[0] and batch.is_heavy and not batch.profile.reverse_only:
+            return linearise_at_many_points(batch, chunk, counted)
+        share = batch.share_of_mean(chunk, counted)
+        return linearise_gradient(batch, share, batch.origin())[2]
 
     @eqx.filter_jit
     def pointwise(self, block: PyTree) -> PyTree:
