@@ -22,7 +22,8 @@ TARGETS = {
 }  # fmt: skip
 
 
-def default_fit(reference, seed, **options):
+def default_fit(problem, seed, **options):
+    reference = problem.instance(seed)
     fit, seconds = timed(sobolev.train, reference, key=jax.random.key(seed), **options)
     found = errors(fit.surrogate, reference, max(fit.order, 2))
     return {"errors": found, "seconds": seconds, "learnt": fit.learnt}
@@ -46,7 +47,7 @@ def default(study):
             }
 
         times = study.medians(f"{name} times", race, seeds=3)
-        fit = functools.partial(default_fit, problem.reference)
+        fit = functools.partial(default_fit, problem)
         second = study.medians(name, fit)["errors"]
         best = np.array(problem.published["best"]) / 1e3
         yield {
@@ -62,7 +63,7 @@ def default(study):
 def third(study):
     for name in TARGETS:
         problem = PROBLEMS[name]
-        fit = functools.partial(default_fit, problem.reference, order=3)
+        fit = functools.partial(default_fit, problem, order=3)
         found = study.medians(name, fit)["errors"][3]
         gain = problem.published["best"][3] / 1e3 / found
         yield {
@@ -74,7 +75,7 @@ def third(study):
 
 def one_path_labels(dim, samples, seed):
     """Huge and Savine's data: one antithetic pair, and an unsmoothed payoff."""
-    reference = _unsmoothed(dim)
+    reference = problems.bachelier(dim, paths=1, payoff=_relu, seed=seed)
     data = sobolev.label(reference, key=jax.random.key(seed), samples=samples, order=1)
     fit, seconds = timed(sobolev.train, data, key=jax.random.key(seed))
     return {
@@ -84,9 +85,8 @@ def one_path_labels(dim, samples, seed):
     }
 
 
-@functools.cache
-def _unsmoothed(dim):
-    return problems.bachelier(dim, paths=1, payoff=lambda x: jnp.maximum(x, 0))
+def _relu(x):
+    return jnp.maximum(x, 0)
 
 
 def stored(study):

@@ -241,9 +241,15 @@ def test_preconditioned_newton_step(race, report):
     @eqx.filter_jit
     def step(model, rank):
         curvature = so.GaussNewtonOperator(
-            lambda model, x, y: model(x), model, x, y, in_axes=(None, 0, 0),
-            loss=lambda logits, x, y: optax.softmax_cross_entropy_with_integer_labels(logits, y),
-        )  # fmt: skip
+            lambda model, x, y: model(x),
+            model,
+            x,
+            y,
+            in_axes=(None, 0, 0),
+            loss=lambda logits, x, y: optax.softmax_cross_entropy_with_integer_labels(
+                logits, y
+            ),
+        )
         damped = curvature + damping * lx.IdentityLinearOperator(
             curvature.in_structure()
         )
@@ -261,7 +267,9 @@ def test_preconditioned_newton_step(race, report):
         )
         op = lx.TaggedLinearOperator(damped, lx.positive_semidefinite_tag)
         if not rank:  # In float32, lineax's CG needs eigenvalues well above 1.
-            op = lx.TaggedLinearOperator(damped * (10 / damping), lx.positive_semidefinite_tag)
+            op = lx.TaggedLinearOperator(
+                damped * (10 / damping), lx.positive_semidefinite_tag
+            )
             gradient = jax.tree.map(lambda g: g * (10 / damping), gradient)
         return lx.linear_solve(op, gradient, lx.CG(1e-3, 1e-3), options=options).stats[
             "num_steps"

@@ -13,7 +13,8 @@ from .conftest import seconds, versus
 from .studies import figures
 
 CASES = [
-    ("bachelier", 2), ("bachelier", 3), ("cubic", 2), ("cubic", 3), ("heston", 2), ("bachelier-50", 2)
+    ("bachelier", 2), ("bachelier", 3), ("cubic", 2), ("cubic", 3),
+    ("heston", 2), ("bachelier-50", 2),
 ]  # fmt: skip
 
 

@@ -52,6 +52,11 @@ class Problem:
     def reference(self):
         return self.build()
 
+    def instance(self, seed):
+        """Errors vary tenfold from one random basket to another, so each seed has its own."""
+        is_basket = getattr(self.build, "func", self.build) is problems.bachelier
+        return self.build(seed=seed) if is_basket else self.reference
+
     def variants(self):
         k, p = self.rank, self.oversample
         return {
@@ -67,7 +72,7 @@ class Problem:
 
     def protocol(self, variant, seed=0, **options):
         """Train one variant as the thesis does."""
-        reference, key = self.reference, jax.random.key(seed)
+        reference, key = self.instance(seed), jax.random.key(seed)
         order, rule = self.variants()[variant]
         settings = {
             "order": order,

@@ -18,15 +18,17 @@ def test_labels(reference):
     """A few exact labels, which are cheap enough to score throughout training."""
     exact = sobolev.Reference(reference.truth.f, reference.test_inputs)
     rule = directions.Random(min(reference.dim, 8))
-    return sobolev.label(exact, key=jax.random.key(1), samples=256, directions=rule, audit=False)
+    return sobolev.label(
+        exact, key=jax.random.key(1), samples=256, directions=rule, audit=False
+    )
 
 
 def reproduce(problem, study):
-    test = functools.cache(lambda: test_labels(problem.reference))
+    test = functools.cache(lambda seed: test_labels(problem.instance(seed)))
 
     def measure(variant, seed):
-        fit = problem.protocol(variant, seed, audit=False, test=test())
-        found = errors(fit.surrogate, problem.reference)
+        fit = problem.protocol(variant, seed, audit=False, test=test(seed))
+        found = errors(fit.surrogate, problem.instance(seed))
         return dataclasses.asdict(fit.history) | {"errors": found}
 
     histories = {}
@@ -34,7 +36,8 @@ def reproduce(problem, study):
         runs = study.runs(variant, functools.partial(measure, variant))
         mean = np.mean(runs.pop("errors"), axis=0) * 1e3
         histories[variant] = [
-            sobolev.History(*map(np.array, fields)) for fields in zip(*runs.values(), strict=True)
+            sobolev.History(*map(np.array, fields))
+            for fields in zip(*runs.values(), strict=True)
         ]
         published = problem.published.get(variant)
         yield {
@@ -52,14 +55,25 @@ def reproduce(problem, study):
 def balancing(study):
     """Third order on one-path labels, under each way of weighting the orders."""
     problem = PROBLEMS["bachelier-1-path"]
-    for balance in (sobolev.StaticWeights(), sobolev.LearntWeights(), sobolev.NoiseWeights()):
+    for balance in (
+        sobolev.StaticWeights(),
+        sobolev.LearntWeights(),
+        sobolev.NoiseWeights(),
+    ):
 
         def measure(seed, balance=balance):
             fit = problem.protocol("third order", seed, balance=balance, audit=False)
-            return {"errors": errors(fit.surrogate, problem.reference), "weights": fit.history.weights[-1]}
+            return {
+                "errors": errors(fit.surrogate, problem.instance(seed)),
+                "weights": fit.history.weights[-1],
+            }
 
         found = study.medians(name := type(balance).__name__, measure)
-        yield {"Balance": name, "Errors": figures(found["errors"], 1e3), "Last weights": figures(found["weights"])}
+        yield {
+            "Balance": name,
+            "Errors": figures(found["errors"], 1e3),
+            "Last weights": figures(found["weights"]),
+        }
 
 
 def stability(study):
@@ -69,10 +83,16 @@ def stability(study):
     def measure(seed):
         options = {"balance": sobolev.LearntWeights(), "steps": 200_000, "audit": False}
         fit = problem.protocol("third order", seed, **options)
-        return {"errors": errors(fit.surrogate, problem.reference), "finite": np.isfinite(fit.history.loss).all()}
+        return {
+            "errors": errors(fit.surrogate, problem.instance(seed)),
+            "finite": np.isfinite(fit.history.loss).all(),
+        }
 
     runs = study.runs("ellipsoid", measure)
-    yield {"Always finite": all(runs["finite"]), "Worst errors": figures(np.max(runs["errors"], 0), 1e3)}
+    yield {
+        "Always finite": all(runs["finite"]),
+        "Worst errors": figures(np.max(runs["errors"], 0), 1e3),
+    }
 
 
 def power_steps(study):
@@ -83,12 +103,17 @@ def power_steps(study):
 
             def measure(seed, problem=problem, rule=rule):
                 fit = problem.protocol("RandSVD", seed, directions=rule, audit=False)
-                return {"errors": errors(fit.surrogate, problem.reference, 2)}
+                return {"errors": errors(fit.surrogate, problem.instance(seed), 2)}
 
-            row[f"{steps} steps"] = figures(study.medians(f"{name} {steps}", measure)["errors"], 1e3)
+            row[f"{steps} steps"] = figures(
+                study.medians(f"{name} {steps}", measure)["errors"], 1e3
+            )
         yield row
 
 
 if __name__ == "__main__":
-    studies = {name: functools.partial(reproduce, problem) for name, problem in PROBLEMS.items()}
+    studies = {
+        name: functools.partial(reproduce, problem)
+        for name, problem in PROBLEMS.items()
+    }
     main(balancing, stability, power_steps, description=__doc__, **studies)

@@ -87,17 +87,24 @@ def _on(f, low, high, **options):
 
 FUNCTIONS = {
     "borehole": _on(
-        borehole, [0.05, 100, 63070, 990, 63.1, 700, 1120, 9855],
+        borehole,
+        [0.05, 100, 63070, 990, 63.1, 700, 1120, 9855],
         [0.15, 50000, 115600, 1110, 116, 820, 1680, 12045],
     ),
     "piston": _on(
-        piston, [30, 0.005, 0.002, 1000, 90000, 290, 340], [60, 0.02, 0.01, 5000, 110000, 296, 360]
+        piston,
+        [30, 0.005, 0.002, 1000, 90000, 290, 340],
+        [60, 0.02, 0.01, 5000, 110000, 296, 360],
     ),
-    "Black-Scholes": _on(black_scholes, [60, 0.1, 0.25, 0, 0], [140, 0.5, 3, 0.06, 0.04]),
-    "Asian, 16 paths": _on(asian, [70, 0.15, 0], [130, 0.4, 0.05], stochastic=True, exact=asian_exact),
+    "Black-Scholes": _on(
+        black_scholes, [60, 0.1, 0.25, 0, 0], [140, 0.5, 3, 0.06, 0.04]
+    ),
+    "Asian, 16 paths": _on(
+        asian, [70, 0.15, 0], [130, 0.4, 0.05], stochastic=True, exact=asian_exact
+    ),
     "pendulum": _on(pendulum, [-1.5, -1, 0.1, 1, 0, 0.5], [1.5, 1, 0.5, 3, 0.5, 2]),
     "soft best-of": _on(best_of, -np.ones(60), 1),
-}  # fmt: skip
+}
 
 
 def engine_deck():

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import lineax as lx
 import numpy as np
+from jax.core import Tracer
 from jaxtyping import Array, Bool, PyTree
 
 T = TypeVar("T")
@@ -51,7 +52,7 @@ def require(result: T, ok: Any, message: str, throw: bool) -> T:
     """Raise unless `ok`: at once if it is known, or else when the trace is run."""
     if not throw:
         return result
-    if isinstance(ok, jax.core.Tracer):
+    if isinstance(ok, Tracer):
         return eqx.error_if(result, ~ok, message)
     if not ok:
         raise eqx.EquinoxRuntimeError(message)

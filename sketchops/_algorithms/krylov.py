@@ -10,7 +10,7 @@ A queue of length `lead` can reveal only `lead` copies of a repeated value. When
 cluster fills it, the iteration starts again with a longer one.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -216,5 +216,5 @@ def _blocks(space: _Space, width: int) -> Array:
     return (space.lead // width).astype(space.v.real.dtype)
 
 
-def _zeros(shapes: object) -> object:
+def _zeros(shapes: Any) -> Any:
     return jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), shapes)

@@ -46,7 +46,7 @@ class SVD(eqx.Module):
 
     def as_operator(self) -> lx.AbstractLinearOperator:
         """The low-rank approximation, to apply, add or compose."""
-        return LowRankOperator(self.u, self.s, self.v)
+        return LowRankOperator(left=self.u, values=self.s, right=self.v)
 
 
 class Eigh(eqx.Module):

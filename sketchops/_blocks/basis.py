@@ -13,7 +13,9 @@ def rescaled(x: Array) -> tuple[Array, Float[Array, ""]]:
     return x / jnp.where(scale > 0, scale, 1).astype(x.dtype), scale
 
 
-def overlaps(rows: Inexact[Array, "m n"], block: Inexact[Array, "k n"]) -> Inexact[Array, "m k"]:
+def overlaps(
+    rows: Inexact[Array, "m n"], block: Inexact[Array, "k n"]
+) -> Inexact[Array, "m k"]:
     """The inner products of two sets of rows."""
     # XLA's CPU kernel is up to ten times slower if a transpose is fused into it.
     apart = jax.lax.optimization_barrier

@@ -27,7 +27,13 @@ class LowRankOperator(AbstractBlockOperator):
     ) -> "LowRankOperator":
         if not jnp.issubdtype(dtype_of(vectors), jnp.complexfloating):
             tags += (lx.symmetric_tag,)
-        return cls(vectors, values, vectors, shift, frozenset(tags))
+        return cls(
+            left=vectors,
+            values=values,
+            right=vectors,
+            shift=shift,
+            tags=frozenset(tags),
+        )
 
     def in_structure(self) -> Structure:
         return _one_column(self.right)

@@ -28,9 +28,9 @@ def as_scipy(op: OperatorLike) -> Any:
     dtype = dtype_of(op.in_structure())
 
     def on_host(product: Callable) -> Callable:
-        def apply(x: np.ndarray) -> np.ndarray:
+        def apply(x: Any) -> np.ndarray:
             if np.iscomplexobj(x) and dtype.kind != "c":
-                return apply(x.real) + 1j * apply(x.imag)
+                return apply(np.real(x)) + 1j * apply(np.imag(x))
             return np.array(product(op, np.asarray(x, dtype).reshape(len(x), -1)))
 
         return apply

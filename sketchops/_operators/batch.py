@@ -68,7 +68,9 @@ class Batch(eqx.Module):
     def is_heavy(self) -> bool:
         """Whether one column keeps a CPU busy, so that more at once only spill its cache."""
         work = self.size * self.profile.point_bytes
-        return self.size >= 32 and work > _HEAVY_BYTES and jax.default_backend() == "cpu"
+        return (
+            self.size >= 32 and work > _HEAVY_BYTES and jax.default_backend() == "cpu"
+        )
 
     def structure(self) -> Structure:
         """The shapes and dtypes of the differentiable leaves of one point's `x`."""

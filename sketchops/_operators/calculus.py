@@ -73,7 +73,9 @@ def third_products(
     return over_columns(product, u, v)
 
 
-def over_columns(fn: Callable[..., PyTree], *blocks: PyTree, in_turn: bool = False) -> PyTree:
+def over_columns(
+    fn: Callable[..., PyTree], *blocks: PyTree, in_turn: bool = False
+) -> PyTree:
     """Map over columns. Whatever does not depend on them is computed once."""
     rows = jax.tree.map(lambda x: jnp.moveaxis(x, -1, 0), blocks)
     if len(jax.tree.leaves(rows)[0]) == 1:  # A unit axis still costs XLA transposes.

@@ -7,6 +7,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import lineax as lx
+from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, PyTree
 
 from .batch import Batch
@@ -62,7 +63,7 @@ class GaussNewtonOperator(AbstractLinearisedOperator):
         # Transposing the pullback gives `J v` even where forward mode is refused.
         primal, pull = jax.vjp(both, batch.origin())
         push = jax.linear_transpose(pull, primal)
-        total = sum(jnp.sum(0 * x).astype("float32") for x in jax.tree.leaves(primal))
+        total = jnp.sum(0 * ravel_pytree(primal)[0])
 
         def share(x: Array) -> Array:
             mask = jax.lax.broadcast_in_dim(counted, x.shape, [0])

@@ -13,7 +13,12 @@ from jaxtyping import Array, Float, PyTree
 from .._blocks.operator import AbstractBlockOperator, as_tags
 from .._blocks.trees import Structure, num_columns
 from .batch import Batch
-from .calculus import check_scalar, linearise_at_many_points, linearise_gradient, over_columns
+from .calculus import (
+    check_scalar,
+    linearise_at_many_points,
+    linearise_gradient,
+    over_columns,
+)
 from .chunks import sum_chunks
 
 
@@ -46,7 +51,9 @@ class AbstractLinearisedOperator(AbstractCurvatureOperator):
     def apply(self, block: PyTree) -> PyTree:
         batch = self.batch
         return batch.sum(
-            lambda *chunk: over_columns(self.linearise(*chunk), block, in_turn=batch.is_heavy),
+            lambda *chunk: over_columns(
+                self.linearise(*chunk), block, in_turn=batch.is_heavy
+            ),
             like=block,
             passes=_passes(batch, block),
         )
@@ -56,7 +63,7 @@ class AbstractLinearisedOperator(AbstractCurvatureOperator):
         if batch.points_at_once(passes=1) < batch.size:
             return self
         product = self.linearise(batch.points, jnp.ones(batch.size, bool))
-        return _Prepared(self, product, batch, self.tags)
+        return _Prepared(original=self, product=product, batch=batch, tags=self.tags)
 
 
 class _Prepared(AbstractCurvatureOperator):

@@ -9,6 +9,7 @@ from typing import Any
 import equinox as eqx
 import jax
 import jax.extend.core as jex
+from jax.core import Tracer
 from jaxtyping import PyTree
 
 
@@ -61,7 +62,7 @@ def _profile(treedef: Any, leaves: tuple, mapped: tuple[bool, ...]) -> Profile:
         )[:2]
 
     one, output = trace(1)
-    if any(isinstance(const, jax.core.Tracer) for const in one.consts):
+    if any(isinstance(const, Tracer) for const in one.consts):
         raise ClosedOverTracerError
     total = _bytes(one.jaxpr)
     point_bytes = _bytes(trace(2)[0].jaxpr) - total if any(mapped) else total

@@ -63,7 +63,7 @@ class ThirdDerivativeOperator(AbstractBlockOperator):
         return self.batch.structure()
 
     def transpose(self) -> AbstractBlockOperator:
-        return _Transposed(self, self.tags)
+        return _Transposed(original=self, tags=self.tags)
 
     def apply(self, block: PyTree) -> PyTree:
         d = self.out_size()

@@ -1,6 +1,7 @@
 """Scoring a surrogate at every order, in bounded memory."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 from jaxtyping import PRNGKeyArray
@@ -116,7 +117,7 @@ class Examiner:
                 total = np.where(
                     np.isnan(table).all(-1), np.nan, np.nansum(table, -1) / known
                 )
-                columns = [(None, total, missing.sum())]
+                columns: list[tuple] = [(None, total, missing.sum())]
                 if order:
                     columns += zip(
                         surrogate.names, np.moveaxis(table, -1, 0), missing, strict=True
@@ -126,8 +127,8 @@ class Examiner:
                         order,
                         output,
                         name,
-                        *self._summarise(column, is_noisy),
-                        int(count),
+                        **self._summarise(column, is_noisy),
+                        missing=int(count),
                     )
                     for name, column, count in columns
                 ]
@@ -235,32 +236,30 @@ class Examiner:
         squares[0][2] = (a - a.mean(0)) * (b - b.mean(0))
         return squares
 
-    def _summarise(self, squares: np.ndarray, is_noisy: bool) -> tuple:
-        """Figures from each point's squared error without and with noise, truth and noise.
+    def _summarise(self, squares: np.ndarray, is_noisy: bool) -> dict[str, Any]:
+        """From each point's squared error without and with noise, truth, and noise.
 
         Errors against two independent labels multiply to the squared error against
         their expectation, on average.
         """
         known = ~np.isnan(squares[0])
         if not known.any():
-            return *[np.nan] * 5, (), None
+            names = ("rmse", "standard_error", "relative", "p99", "worst")
+            return dict.fromkeys(names, np.nan) | {"worst_point": (), "noise": None}
         clean, raw, size, noise = squares[:, known]
         square, doubt = max(clean.mean(), 0), clean.std() / len(clean) ** 0.5
         rmse, size = square**0.5, max(size.mean(), 0) ** 0.5
-        relative = rmse / size if size else np.inf if rmse else 0.0
-        figures = (
-            rmse,
-            (square + doubt) ** 0.5 - rmse,
-            relative,
-            np.quantile(raw, 0.99) ** 0.5,
-            raw.max() ** 0.5,
-        )
-        point = tuple(self.points[np.flatnonzero(known)[raw.argmax()]].tolist())
-        return (
-            *map(float, figures),
-            point,
-            float(noise.mean() ** 0.5) if is_noisy else None,
-        )
+        return {
+            "rmse": float(rmse),
+            "standard_error": float((square + doubt) ** 0.5 - rmse),
+            "relative": float(rmse / size if size else np.inf if rmse else 0),
+            "p99": float(np.quantile(raw, 0.99) ** 0.5),
+            "worst": float(raw.max() ** 0.5),
+            "worst_point": tuple(
+                self.points[np.flatnonzero(known)[raw.argmax()]].tolist()
+            ),
+            "noise": float(noise.mean() ** 0.5) if is_noisy else None,
+        }
 
 
 def _check_matches(surrogate: Surrogate, source: Reference | Dataset) -> None:

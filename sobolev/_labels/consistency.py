@@ -130,7 +130,9 @@ def _describe(
     also = f" Also suspect: {others}." if others else ""
     column, c = f"Column {names[worst]!r}", factor[worst]
     if abs(c) < _SIGNIFICANT * error[worst]:
-        return f"{column} is unrelated to them: look for swapped columns or shuffled rows.{also}"
+        return (
+            f"{column} is unrelated: look for swapped columns or shuffled rows.{also}"
+        )
     if -2 < c < -0.5:
         return f"{column} looks to have its sign flipped.{also}"
     return (

@@ -157,8 +157,8 @@ class Labeller:
             results = _label_groups(
                 *devices.put((*shared, np.int32(count))),
                 *devices.put((points, point_keys), None, AXIS),
-                self.order,
-                devices,
+                order=self.order,
+                devices=devices,
             )
         part, state = to_host(results)
         seconds = devices.agree(time.perf_counter() - start)

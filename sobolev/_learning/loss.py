@@ -28,7 +28,8 @@ def loss(model: Callable, batch: Dataset) -> Float[Array, " orders"]:
     labels = [batch.y.reshape(n, m)]
     if batch.gradient is not None:
         labels.append(batch.gradient.reshape(n, m, d))
-    counts, blocks = [1.0] * len(labels), []
+    counts: list[Array | float] = [1.0] * len(labels)
+    blocks = []
     for order, higher in batch.higher.items():
         vectors, copies = higher.blocks(order)
         blocks += vectors

@@ -8,6 +8,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.core import Tracer
 
 from .._support import files
 from .directional import Directional, read_directional
@@ -81,8 +82,8 @@ class Dataset(eqx.Module):
 
     def __getitem__(self, rows: Any) -> "Dataset":
         if isinstance(rows, int | np.integer):
-            rows = np.arange(len(self))[[rows]]
-        traced = isinstance(rows, jax.core.Tracer)
+            rows = np.array([rows])
+        traced = isinstance(rows, Tracer)
 
         def take(node: Any) -> Any:
             if isinstance(node, Directional):

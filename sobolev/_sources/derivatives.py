@@ -10,6 +10,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray, UInt32
 
 import sketchops as so
 
+from .._support.devices import Stored
 from .reference import Function
 
 
@@ -40,13 +41,15 @@ class Curvature(eqx.Module):
         function: Function,
         scale: Float[Array, " d"],
         output: Int[Array, ""] | int,
-        points: Float[Array, "n d"],
-        key_data: UInt32[Array, "n 2"] | None,
+        points: Float[Stored, "n d"],
+        key_data: UInt32[Stored, "n 2"] | None,
     ) -> None:
-        self.f, self.points = _Shifted(function, scale, output), points
+        self.f, self.points = _Shifted(function, scale, output), jnp.asarray(points)
         self.keys = None
         if function.stochastic and key_data is not None:
-            self.keys = jax.random.wrap_key_data(key_data, impl="threefry2x32")
+            self.keys = jax.random.wrap_key_data(
+                jnp.asarray(key_data), impl="threefry2x32"
+            )
 
     @property
     def dim(self) -> int:
@@ -100,10 +103,10 @@ def over_outputs(fn: Callable, outputs: int, *args: Any) -> Any:
 @eqx.filter_jit
 def differentiate(
     function: Function,
-    points: Float[Array, "n d"],
-    key_data: UInt32[Array, "n 2"] | None,
+    points: Float[Stored, "n d"],
+    key_data: UInt32[Stored, "n 2"] | None,
     order: int,
-    *blocks: Float[Array, "#n #outputs d _"],
+    *blocks: Float[Stored, "#n #outputs d _"],
 ) -> list[Array]:
     """`Curvature.derivatives` in the user's units, with axes point, output, input."""
     scale, m = jnp.ones(points.shape[1], points.dtype), function.outputs

@@ -92,8 +92,8 @@ class Normal(eqx.Module):
     def sample(self, key: PRNGKeyArray, n: int) -> Float[Array, "n d"]:
         draws = jax.random.normal(key, (n, len(self.mean)))
         if self.factor.ndim == 1:
-            return self.mean[None] + draws * self.factor[None]
-        return self.mean[None] + jnp.matmul(draws, self.factor.T, precision="highest")
+            return draws * self.factor[None] + self.mean[None]
+        return jnp.matmul(draws, self.factor.T, precision="highest") + self.mean[None]
 
 
 class Empirical(eqx.Module):
@@ -120,7 +120,7 @@ class Empirical(eqx.Module):
 
     @eqx.filter_jit
     def sample(self, key: PRNGKeyArray, n: int) -> Float[Array, "n d"]:
-        rows = jnp.resize(jax.random.permutation(key, len(self.points)), n)
+        rows = jnp.resize(jax.random.permutation(key, len(self.points)), (n,))
         return jnp.asarray(self.points, float)[rows]
 
 

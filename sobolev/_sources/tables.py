@@ -60,7 +60,7 @@ def check_finite(
     """Name the first row that is not finite. With `nan`, only infinities count."""
     bad = np.isinf(array) if nan else ~np.isfinite(array)
     if bad.any():
-        index = np.unravel_index(bad.argmax(), bad.shape)
+        index: Any = np.unravel_index(bad.argmax(), bad.shape)
         column = f", column {names[index[-1]]!r}" if names and len(index) > 1 else ""
         raise ValueError(
             f"`{name}` is not finite in row {index[0]}{column}: it is {array[index]}. "

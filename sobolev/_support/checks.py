@@ -46,7 +46,9 @@ def seed_of(key: PRNGKeyArray) -> list[int]:
 
 
 def draw_key(rng: np.random.Generator) -> PRNGKeyArray:
-    return jax.random.wrap_key_data(draw_key_data(rng), impl="threefry2x32")
+    return jax.random.wrap_key_data(
+        jax.device_put(draw_key_data(rng)), impl="threefry2x32"
+    )
 
 
 def draw_key_data(rng: np.random.Generator, *shape: int) -> np.ndarray:

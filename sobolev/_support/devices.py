@@ -12,6 +12,8 @@ from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 from jaxtyping import PyTree
 
 AXIS = "points"
+Stored = jax.Array | np.ndarray
+"""An array on the host or on a device. Under `jit` it is always the latter."""
 
 
 @dataclasses.dataclass(frozen=True)

@@ -8,6 +8,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.core import Tracer
 
 from .._sources.tables import as_numbers, column_names, in_order
 from .._support.checks import check_size
@@ -26,7 +27,7 @@ class Dispatcher:
         self.leaves, treedef = jax.tree.flatten(arrays)
         others, static_treedef = jax.tree.flatten(static)
         self.run = _compiled(treedef, static_treedef, tuple(others))
-        self.is_traced = any(isinstance(x, jax.core.Tracer) for x in self.leaves)
+        self.is_traced = any(isinstance(x, Tracer) for x in self.leaves)
         self.names, self.point = names, (len(names),)
         self.dtype, self.outputs = core.frame.scale.dtype, len(core.frame.value_scale)
         if not self.is_traced:
@@ -43,7 +44,7 @@ class Dispatcher:
         if v is not None:
             inputs = self._with_directions(inputs[0], self.read("v", v))
         # Closed over by a traced function, even a constant's result is a tracer.
-        traced = self.is_traced or any(isinstance(a, jax.core.Tracer) for a in inputs)
+        traced = self.is_traced or any(isinstance(a, Tracer) for a in inputs)
         if traced or inputs[0].ndim == 1:
             return self.run(query, is_centred, self.leaves, *inputs)
         with jax.ensure_compile_time_eval():
@@ -81,7 +82,7 @@ class Dispatcher:
             x = in_order(x, self.names)
         elif keys or isinstance(x, dict):
             x = np.stack(np.broadcast_arrays(*(x[n] for n in self.names)), axis=-1)
-        if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(x)):
+        if any(isinstance(leaf, Tracer) for leaf in jax.tree.leaves(x)):
             return jnp.asarray(x)
         return as_numbers(name, x)
 
@@ -90,7 +91,7 @@ class Dispatcher:
             raise ValueError(
                 f"`v` must be {self.point} or {x.shape}, but got {v.shape}."
             )
-        xp = jnp if isinstance(v, jax.core.Tracer) else np
+        xp = jnp if isinstance(v, Tracer) else np
         return [x, xp.broadcast_to(v, x.shape)]
 
     def _in_tiles(self, query: Query, is_centred: bool, inputs: list) -> list:
@@ -116,14 +117,16 @@ def _compiled(treedef: Any, static_treedef: Any, others: tuple) -> Callable:
     def run(query: Query, is_centred: bool, leaves: list, x: Any, *v: Any) -> list:
         core = eqx.combine(treedef.unflatten(leaves), static_treedef.unflatten(others))
         frame = core.frame
-        points, *v = (jnp.atleast_2d(a).astype(frame.scale.dtype) for a in (x, *v))
+        points, *directions = (
+            jnp.atleast_2d(a).astype(frame.scale.dtype) for a in (x, *v)
+        )
         if not is_centred:
             points -= frame.offset_high[None]
         entries = len(frame.value_scale) * len(frame.scale) ** max(
             query.orders, default=1
         )
         check_size("The result for one point", entries, "Use `hvp`, or `sketchops`.")
-        found = answer(core, query, points, *v)
+        found = answer(core, query, points, *directions)
         return found if x.ndim == 2 else [part[0] for part in found]
 
     return jax.jit(run, static_argnums=(0, 1))

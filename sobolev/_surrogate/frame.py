@@ -3,9 +3,8 @@
 import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
-from numpy import ndarray
 
-Stored = Array | ndarray
+from .._support.devices import Stored
 
 
 class Frame(eqx.Module):
@@ -59,7 +58,7 @@ class Frame(eqx.Module):
             )[None]
         bend = jnp.einsum("mij,nj->nmi", self.quadratic, u)
         if order == 1:
-            return (self.linear[None] + bend) / self.scale[None, None]
+            return (bend + self.linear[None]) / self.scale[None, None]
         return jnp.sum((self.linear[None] + bend / 2) * u[:, None], axis=-1)
 
 
@@ -77,7 +76,7 @@ class Domain(eqx.Module):
 
     def contains(self, u: Float[Array, "n d"]) -> Bool[Array, " n"]:
         heights = jnp.hstack([u, u @ self.axes.T]) if len(self.axes) else u
-        inside = (self.low[None] <= heights) & (heights <= self.high[None])
+        inside = (heights >= self.low[None]) & (heights <= self.high[None])
         return inside.all(1) & (jnp.sum(u * u, axis=1) <= self.radius**2)
 
 

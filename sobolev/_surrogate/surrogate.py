@@ -7,14 +7,14 @@ from typing import Any
 
 import equinox as eqx
 import jax
-import numpy as np
 from jaxtyping import Array, Float
 
 from .._sources.dataset import restore_dataset
 from .._support import files
 from .._support.checks import check_count
+from .._support.devices import Stored
 from .dispatch import Dispatcher
-from .frame import Domain, Frame, Stored
+from .frame import Domain, Frame
 from .models import describe_model, model_arrays, restore_model
 from .queries import Core, Query
 

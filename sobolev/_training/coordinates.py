@@ -98,7 +98,9 @@ def fit_frame(dataset: Dataset, options: Coordinates) -> Frame:
         level, height = rest.mean(0), np.maximum(rest.std(0), 1e-7 * height)
     high = offset.astype(dtype)
     arrays = (high, offset - high, scale, projection, level, height)
-    return Frame(*(a.astype(dtype) for a in arrays), *trend)
+    return Frame(
+        *(a.astype(dtype) for a in arrays), linear=trend[0], quadratic=trend[1]
+    )
 
 
 def fit_domain(dataset: Dataset, frame: Frame) -> Domain:

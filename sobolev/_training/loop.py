@@ -13,9 +13,8 @@ from jaxtyping import Array, Float, Int, PyTree
 from .._learning.balance import AbstractBalance
 from .._sources.derivatives import differentiate
 from .._sources.reference import Function
-from .._support.devices import AXIS, Devices
+from .._support.devices import AXIS, Devices, Stored
 from .._surrogate import mlp
-from .._surrogate.frame import Stored
 from .rows import Batch, Rows
 
 
@@ -37,8 +36,9 @@ class Learner(eqx.Module):
     def squared_errors(self, params: PyTree, batch: Batch) -> tuple[Array, Array]:
         """Each row's loss of each order, and its predicted value."""
         model, order = eqx.combine(params, self.static), len(batch.labels) - 1
-        if (layers := mlp.layers_of(model, self.projection)) is None:
-            found = _products(model, self.projection, batch)
+        projection = jnp.asarray(self.projection)
+        if (layers := mlp.layers_of(model, projection)) is None:
+            found = _products(model, projection, batch)
         else:
             found = mlp.products(layers, batch.x, batch.output, order, batch.tangents)
         errors = [p - label for p, label in zip(found, batch.labels, strict=True)]

@@ -12,7 +12,8 @@ import sketchops as so
 
 from .._sources.dataset import Dataset
 from .._sources.directional import Directional
-from .._surrogate.frame import Frame, Stored
+from .._support.devices import Stored
+from .._surrogate.frame import Frame
 from .coordinates import chunks, standardised
 
 _WEAK, _MAX_EMPHASIS = 0.1, 1e3
@@ -115,7 +116,7 @@ def make_rows(dataset: Dataset, frame: Frame) -> Rows:
             slope = linear + (u @ quadratic).swapaxes(0, 1)
             value = level + np.einsum("nmi,ni->nm", linear + slope, u) / 2
         y[rows] = (dataset.y[rows].reshape(-1, m) - value) * per_height
-        if gradient is not None:
+        if gradient is not None and dataset.gradient is not None:
             g = dataset.gradient[rows].reshape(-1, m, d) * scale - slope
             gradient[rows] = g * per_height[:, None]
 
@@ -144,7 +145,7 @@ def make_rows(dataset: Dataset, frame: Frame) -> Rows:
     return Rows(x, y, gradient, higher, weights, None)
 
 
-def weak_input_emphasis(gradient: np.ndarray | None) -> np.ndarray | None:
+def weak_input_emphasis(gradient: Stored | None) -> np.ndarray | None:
     """Factors on each partial's errors, so that a weak input is not drowned out."""
     if gradient is None:
         return None

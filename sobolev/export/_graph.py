@@ -63,8 +63,7 @@ class Graph:
         known = dict(zip(variables, (*consts, *arguments), strict=True))
 
         def read(v: Any) -> Value:
-            is_literal = isinstance(v, jex.Literal)
-            return np.asarray(v.val, v.aval.dtype) if is_literal else known[v]
+            return _literal(v) if isinstance(v, jex.Literal) else known[v]
 
         for eqn in jaxpr.eqns:
             results = self._translate(eqn, [read(v) for v in eqn.invars])
@@ -97,6 +96,10 @@ class Graph:
         name = f"c{len(self.constants)}"
         self.constants.append(onnx.numpy_helper.from_array(np.asarray(value), name))
         return name
+
+
+def _literal(v: Any) -> np.ndarray:
+    return np.asarray(v.val, v.aval.dtype)
 
 
 def _integers(values: Any) -> np.ndarray:

@@ -9,7 +9,8 @@ from .._sources.distributions import Uniform
 from .._sources.reference import Reference
 from .._support.checks import check_count
 
-Point, Value = Float[Array, " d"], Float[Array, ""]
+Point = Float[Array, " d"]
+Value = Float[Array, ""]
 
 
 class _Ellipsoid(eqx.Module):

@@ -113,7 +113,12 @@ def cnn(*, steps: int = 1000, seed: int = 0) -> Reference:
     """
     (images, digits), split = _digits(), _TRAINING_IMAGES
     return Reference(
-        _fit(images[:split], digits[:split], steps, jax.random.key(seed)),
+        _fit(
+            jnp.asarray(images[:split]),
+            jnp.asarray(digits[:split]),
+            steps,
+            jax.random.key(seed),
+        ),
         _Jittered(Empirical(images[:split])),
         names=[f"pixel{i}" for i in range(196)],
         output_names=["log-odds"],

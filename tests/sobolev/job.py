@@ -20,6 +20,7 @@ import sobolev
 folder, stop, devices, *process = sys.argv[1:]
 folder, counted = pathlib.Path(folder), []
 jax.config.update("jax_disable_most_optimizations", True)
+jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_num_cpu_devices", int(devices))
 if process:
     address = f"127.0.0.1:{process[0]}"

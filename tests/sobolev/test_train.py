@@ -1,7 +1,6 @@
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 import pytest
 
@@ -36,7 +35,8 @@ def test_the_thesis_protocol_and_a_second_call_that_compiles_nothing():
     def run(seed):
         key = jax.random.key(seed)
         return sobolev.train(
-            BASKET, key=key, order=3, samples=8192, batch_size=128, steps=3000, validation=0.0,
+            BASKET, key=key, order=3, samples=8192, batch_size=128, steps=3000,
+            validation=0.0,
             directions=directions.RandSVD(rank=1, oversample=1), optimizer=adam,
             model=eqx.nn.MLP(7, "scalar", 20, 3, jax.nn.silu, key=key),
         )  # fmt: skip
