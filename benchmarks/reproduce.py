@@ -10,6 +10,7 @@ import numpy as np
 import sobolev
 from sobolev import directions, plot
 
+from .baseline import Baseline
 from .catalogue import PROBLEMS, errors
 from .studies import figures, main
 
@@ -50,6 +51,54 @@ def reproduce(problem, study):
         plot.errors(histories, by=by).savefig(study.folder / f"errors by {by}.png")
     plot.weights(histories["third order"][0]).savefig(study.folder / "weights.png")
     plt.close("all")
+
+
+def parity(study):
+    """The errors of the fast protocol beside the baseline's, on the same test points."""
+    for name, seeds in {
+        "bachelier": 5,
+        "cubic": 5,
+        "heston": 3,
+    }.items():
+        problem = PROBLEMS[name]
+
+        def measure(seed, problem=problem):
+            reference = problem.instance(seed)
+            x = reference.test_inputs.sample(jax.random.key(1), 1024)
+
+            def derivatives(f):
+                each = (f, jax.grad(f), jax.hessian(f))
+                return jax.jit(
+                    lambda x: jax.lax.map(
+                        lambda x: [g(x) for g in each], x, batch_size=32
+                    )
+                )(x)
+
+            truth = derivatives(reference.truth.f)
+            found = {
+                "ours": problem.protocol("RandSVD", seed).surrogate.derivatives(x),
+                "baseline": derivatives(
+                    Baseline(
+                        reference, problem.rank, problem.oversample, seed=seed
+                    ).run()
+                ),
+            }
+            return {
+                who: [
+                    np.sqrt(np.mean((a - b) ** 2))
+                    for a, b in zip(parts, truth, strict=True)
+                ]
+                for who, parts in found.items()
+            }
+
+        runs = study.runs(name, measure, seeds)
+        yield {
+            "Problem": name,
+            "Seeds": seeds,
+            "Ours": figures(np.median(runs["ours"], 0), 1e3),
+            "Baseline": figures(np.median(runs["baseline"], 0), 1e3),
+            "Baseline's worst": figures(np.max(runs["baseline"], 0), 1e3),
+        }
 
 
 def balancing(study):
@@ -116,4 +165,4 @@ if __name__ == "__main__":
         name: functools.partial(reproduce, problem)
         for name, problem in PROBLEMS.items()
     }
-    main(balancing, stability, power_steps, description=__doc__, **studies)
+    main(parity, balancing, stability, power_steps, description=__doc__, **studies)

@@ -1,5 +1,8 @@
 """Neural surrogates trained on values and derivatives up to third order."""
 
+import importlib
+from types import ModuleType
+
 from . import directions, problems
 from ._evaluation.evaluate import evaluate
 from ._evaluation.report import Errors, Report
@@ -52,3 +55,10 @@ __all__ = [
     "soap",
     "train",
 ]
+
+
+def __getattr__(name: str) -> ModuleType:
+    """`plot` and `export` need extras, so they are imported on first use."""
+    if name in ("plot", "export"):
+        return importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -67,10 +67,10 @@ class Batch(eqx.Module):
     @property
     def is_heavy(self) -> bool:
         """Whether one column keeps a CPU busy, so that more at once only spill its cache."""
+        # Several devices would have to communicate once for each column.
+        one_cpu = jax.default_backend() == "cpu" and jax.device_count() == 1
         work = self.size * self.profile.point_bytes
-        return (
-            self.size >= 32 and work > _HEAVY_BYTES and jax.default_backend() == "cpu"
-        )
+        return one_cpu and self.size >= 32 and work > _HEAVY_BYTES
 
     def structure(self) -> Structure:
         """The shapes and dtypes of the differentiable leaves of one point's `x`."""

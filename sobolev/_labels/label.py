@@ -16,14 +16,14 @@ from .._support.devices import Devices
 from .._support.files import PathLike
 from ..directions import AbstractRule
 from .audit import sound_order
-from .labeller import Labeller
+from .labeller import DEFAULT_SAMPLES, Labeller
 
 
 def label(
     reference: Reference,
     *,
     key: PRNGKeyArray,
-    samples: int = 8192,
+    samples: int = DEFAULT_SAMPLES,
     order: int | None = None,
     directions: AbstractRule | None = None,
     batch_size: int = 128,

@@ -22,6 +22,7 @@ from .._support.devices import AXIS, Devices, to_host
 from ..directions import AbstractRule, Auto, Full
 
 ORDER_NAMES = ("value", "gradient", "Hessian", "third derivative")
+DEFAULT_SAMPLES = 8192
 _PILOT_POINTS = 256
 _CALL_SECONDS = 0.5
 _CALL_ENTRIES = 2**21
@@ -40,7 +41,7 @@ class Labeller:
         reference: Reference,
         key: PRNGKeyArray,
         *,
-        samples: int,
+        samples: int | None,
         order: int,
         directions: AbstractRule | None,
         batch_size: int,
@@ -56,6 +57,7 @@ class Labeller:
         self.reference, self.devices = reference, devices
         self.seed = seed = checks.seed_of(key)
         self.progress, self.checkpoint = progress, checkpoint
+        samples = DEFAULT_SAMPLES if samples is None else samples
         self.samples = checks.check_count("samples", samples, 1)
         self.order = checks.check_count("order", order, 0, 3)
         batch_size = checks.check_count("batch_size", batch_size, 1)

@@ -14,8 +14,8 @@ from .._sources.tables import as_numbers, column_names, in_order
 from .._support.checks import check_size
 from .queries import Core, Query, answer
 
-# A batch is padded to one of these sizes, or cut into tiles of the largest.
-_TILES = (16, 256, 2048)
+# A batch is cut into tiles of these sizes, the last of which is padded.
+_TILES = (16, 128, 1024, 8192)
 _TILE_ENTRIES = 2**23
 
 
@@ -28,6 +28,7 @@ class Dispatcher:
         others, static_treedef = jax.tree.flatten(static)
         self.run = _compiled(treedef, static_treedef, tuple(others))
         self.is_traced = any(isinstance(x, Tracer) for x in self.leaves)
+        self.closures = {}
         self.names, self.point = names, (len(names),)
         self.dtype, self.outputs = core.frame.scale.dtype, len(core.frame.value_scale)
         if not self.is_traced:
@@ -37,7 +38,7 @@ class Dispatcher:
 
     def __call__(self, query: Query, x: Any, v: Any = None) -> list:
         if isinstance(x, jax.Array) and x.shape == self.point and v is None:
-            return self.run(query, False, self.leaves, x)
+            return self._for_one_point(query, False)(x)
         x = self.read("x", x)
         is_centred = isinstance(x, np.ndarray) and not self.is_traced
         inputs = [self.centre(x) if is_centred else x]
@@ -45,7 +46,9 @@ class Dispatcher:
             inputs = self._with_directions(inputs[0], self.read("v", v))
         # Closed over by a traced function, even a constant's result is a tracer.
         traced = self.is_traced or any(isinstance(a, Tracer) for a in inputs)
-        if traced or inputs[0].ndim == 1:
+        if inputs[0].ndim == 1:
+            return self._for_one_point(query, is_centred)(*inputs)
+        if traced:
             return self.run(query, is_centred, self.leaves, *inputs)
         with jax.ensure_compile_time_eval():
             return self._in_tiles(query, is_centred, [np.asarray(a) for a in inputs])
@@ -67,6 +70,16 @@ class Dispatcher:
         if x.ndim not in (1, 2) or x.shape[-1] != d:
             raise ValueError(f"`{name}` must be ({d},) or (n, {d}), but got {x.shape}.")
         return x
+
+    def _for_one_point(self, query: Query, is_centred: bool) -> Callable:
+        """With the weights as constants, since passing them would take most of the time."""
+        found = self.closures.get((query, is_centred))
+        if found is None:
+            call = functools.partial(
+                self.run.__wrapped__, query, is_centred, self.leaves
+            )
+            found = self.closures[query, is_centred] = jax.jit(call)
+        return found
 
     def _from_container(self, name: str, x: Any) -> Any:
         keys = column_names(x)
@@ -98,20 +111,25 @@ class Dispatcher:
         n, d = inputs[0].shape
         entries = self.outputs * d ** max(query.orders, default=1)
         check_size("The result", n * entries, "Ask for fewer points at a time.")
-        largest = max(min(_TILES[-1], _TILE_ENTRIES // entries), 1)
+        largest = max(_TILE_ENTRIES // entries, 1)
+        sizes = [size for size in _TILES if size <= largest] or [largest]
         tiles, start = [], 0
         while start < n or not tiles:
-            size = min(next((t for t in _TILES if t >= n - start), largest), largest)
-            padded = (np.resize(a[start : start + size], (size, d)) for a in inputs)
-            tiles.append(self.run(query, is_centred, self.leaves, *padded))
+            size = max((s for s in sizes if s <= 2 * (n - start)), default=sizes[0])
+            parts = [a[start : start + size] for a in inputs]
+            if start + size > n:
+                parts = [np.resize(a, (size, d)) for a in parts]
+            tiles.append(self.run(query, is_centred, self.leaves, *parts))
             start += size
+        if len(tiles) == 1 and start == n:
+            return tiles[0]
         # Slicing or joining JAX arrays would compile once for each batch size.
         joined = (np.concatenate(parts)[:n] for parts in zip(*tiles, strict=True))
-        return jax.device_put(list(joined))
+        return jax.device_put(list(joined), may_alias=True)
 
 
 @functools.lru_cache(maxsize=32)
-def _compiled(treedef: Any, static_treedef: Any, others: tuple) -> Callable:
+def _compiled(treedef: Any, static_treedef: Any, others: tuple) -> Any:
     """One jitted function for all surrogates of the same structure."""
 
     def run(query: Query, is_centred: bool, leaves: list, x: Any, *v: Any) -> list:

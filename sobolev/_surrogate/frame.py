@@ -40,11 +40,18 @@ class Frame(eqx.Module):
             self.projection / self.scale.reshape(_last(self.projection))
         )
         part = part * self.value_scale.reshape(1, -1, *[1] * order)
-        for axis in range(2, 2 + order):
-            part = jnp.moveaxis(part, axis, -1)
-            diagonal = jacobian.ndim == 1
-            part = part * jacobian.reshape(_last(part)) if diagonal else part @ jacobian
-            part = jnp.moveaxis(part, -1, axis)
+        if jacobian.ndim == 1:
+            for axis in range(2, 2 + order):
+                part *= jnp.expand_dims(
+                    jacobian, [i for i in range(part.ndim) if i != axis]
+                )
+        elif order == 2 and len(jacobian) <= 2:  # One product, with no transposes.
+            part = jnp.tensordot(
+                part, jacobian[:, None, :, None] * jacobian[None, :, None]
+            )
+        else:
+            for _ in range(order):
+                part = jnp.tensordot(part, jacobian, (2, 0))
         if order == 0:
             return part + self._trend(u, 0) + self.value_offset[None]
         return part + self._trend(u, order)

@@ -23,6 +23,7 @@ ACTIVATIONS: dict[str, Callable] = {
         "identity",
     )
 }
+_NARROW = 24
 _NO_ACTIVATION = inspect.signature(eqx.nn.MLP.__init__).parameters["final_activation"]
 
 
@@ -154,35 +155,55 @@ _multiply.defvjp(
 )
 
 
-def dense(layers: Layers, x: Float[Array, "r n"], order: int) -> list[Array]:
-    """Values `(m, n)`, gradients `(m, r, n)` and Hessians `(m, r, r, n)`, to an order.
+def dense(layers: Layers, x: Float[Array, "n r"], order: int) -> list[Array]:
+    """Values `(n, m)`, gradients `(n, m, r)` and Hessians `(n, m, r, r)`, to an order.
 
     The Hessian is the sum over units of `g s'' J J^T`, where `J` is the gradient of
     the unit's input and `g` the output's sensitivity to it. So only the forward pass
     carries `r` tangents, and in the first layer `J` is the same for every point.
     """
     *hidden, last = layers.weights
-    h, tape = x, []
+    (n, r), first = x.shape, hidden[0]
+    # Axes are points, tangents, units. A narrow network is faster with them reversed.
+    is_reversed = len(first) <= _NARROW
+
+    def arrange(a: Array) -> Array:
+        return a.T if is_reversed else a
+
+    def times(weight: Array, a: Array) -> Array:
+        if is_reversed:
+            return jnp.tensordot(jax.lax.optimization_barrier(weight), a, 1)
+        return a @ jax.lax.optimization_barrier(weight.T)
+
+    def gram(a: Array, b: Array) -> Array:
+        if is_reversed:
+            return jnp.sum(a[:, :, None] * b[:, None], axis=0).T
+        return jnp.einsum("nai,nbi->nab", a, b)
+
+    h, tape = arrange(x), []
     for weight, bias in zip(hidden, layers.biases, strict=False):
-        a = weight @ h + bias[:, None]
-        h, *slopes = (activate(layers.activation, n, a) for n in range(order + 1))
+        a = times(weight, h) + arrange(bias[None])
+        h, *slopes = (activate(layers.activation, k, a) for k in range(order + 1))
         tape.append(slopes)
-    found = [last @ h + layers.biases[-1][:, None]]
+    value = arrange(times(last, h)) + layers.biases[-1][None]
     if order == 0:
-        return found
+        return [value]
 
-    g, bends = last[:, :, None], []
-    for weight, slopes in zip(hidden[::-1], tape[::-1], strict=True):
-        bends.insert(0, g * slopes[-1][None])
-        g = jnp.stack([weight.T @ row for row in g * slopes[0][None]])
-    if order == 1:
-        return [*found, g]
+    def of_output(row: Array) -> list[Array]:
+        g, bends = arrange(row[None]), []
+        for weight, slopes in zip(hidden[::-1], tape[::-1], strict=True):
+            bends.insert(0, g * slopes[-1])
+            g = times(weight.T, g * slopes[0])
+        if order == 1:
+            return [arrange(g)]
+        outer = (first.T[:, None] * first.T[None]).reshape(r * r, -1)
+        hessian = arrange(times(outer, bends[0])).reshape(n, r, r)
+        jacobian = arrange(first.T[None])
+        for weight, slopes, bend in zip(hidden[1:], tape, bends[1:], strict=False):
+            jacobian = times(weight, jacobian * slopes[0][:, None])
+            hessian += gram(jacobian * bend[:, None], jacobian)
+        return [arrange(g), hessian]
 
-    first = hidden[0]
-    hessian = jnp.einsum("iab,min->mabn", first[:, :, None] * first[:, None], bends[0])
-    jacobian = first[:, :, None]
-    for weight, slopes, bend in zip(hidden[1:], tape, bends[1:], strict=False):
-        jacobian = jnp.einsum("ij,jan->ian", weight, slopes[0][:, None] * jacobian)
-        weighted = bend[:, :, None] * jacobian[None]
-        hessian += jnp.einsum("mian,ibn->mabn", weighted, jacobian)
-    return [*found, g, hessian]
+    if len(last) > 1:
+        return [value, *jax.vmap(of_output, out_axes=1)(last)]
+    return [value, *(jnp.expand_dims(part, 1) for part in of_output(last[0]))]

@@ -1,5 +1,6 @@
 """What can be asked of a surrogate, on a batch of centred points, under a trace."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -16,8 +17,8 @@ from .._sources.reference import Function
 from . import mlp
 from .frame import Domain, Frame
 
-# Few enough points that their tangents stay in a core's cache.
-_TANGENTS_AT_ONCE = 2**17
+# Few enough that a chunk's tangents stay in a processor's cache.
+_TANGENT_ENTRIES = 2**19
 
 
 class Core(eqx.Module):
@@ -50,8 +51,8 @@ def answer(core: Core, query: Query, centred: Float[Array, "n d"], *v: Array) ->
     """The results, with the axes point, output, inputs. One output has no axis."""
     u, found = core.frame.standardise(centred), []
     if query.orders:
-        parts = _network_derivatives(core, core.frame.project(u), max(query.orders))
-        found = [core.frame.restore(u, order, parts[order]) for order in query.orders]
+        frame, parts = _network_derivatives(core, u, max(query.orders))
+        found = [frame.restore(u, order, parts[order]) for order in query.orders]
     if query.product:
         block = v[0][:, None, :, None]
         found.append(differentiate(core.function, centred, None, 2, block)[2][..., 0])
@@ -60,27 +61,41 @@ def answer(core: Core, query: Query, centred: Float[Array, "n d"], *v: Array) ->
     return [*found, core.domain.contains(u)] if query.inside else found
 
 
-def _network_derivatives(core: Core, z: Float[Array, "n r"], order: int) -> list[Array]:
-    layers, (n, r) = mlp.layers_of(core.model), z.shape
+def _network_derivatives(
+    core: Core, u: Float[Array, "n d"], order: int
+) -> tuple[Frame, list[Array]]:
+    """The derivatives up to an order, and the frame that they are to be read in."""
+    frame, layers = core.frame, mlp.layers_of(core.model)
     if layers is None or order == 3:
-        i, j, _ = so.symmetric_pairs(r if order == 3 else 0)
-        axes = jnp.eye(r if order > 1 else 0, dtype=z.dtype)[None, None]
-        blocks = [axes, axes[..., i], axes[..., j]][: (0, 0, 1, 3)[order]]
-        function = Function(core.model, False, len(core.frame.value_scale))
-        parts = differentiate(function, z, None, order, *blocks)
-        if order == 3:
-            index = np.zeros((r, r), int)
-            index[i, j] = index[j, i] = np.arange(len(i))
-            parts[3] = parts[3][..., index]
-        return parts
+        return frame, _of_any_model(core, frame.project(u), order)
+    if len(frame.projection) == u.shape[1]:
+        # One weight matrix is cheaper to rotate than every point's Hessian.
+        layers = mlp.layers_of(core.model, jnp.asarray(frame.projection)) or layers
+        frame = dataclasses.replace(frame, projection=jnp.ones_like(frame.scale))
 
-    def evaluate(z: Array) -> list[Array]:
-        return [jnp.moveaxis(x, -1, 0) for x in mlp.dense(layers, z.T, order)]
-
-    size = max(_TANGENTS_AT_ONCE // (len(layers.biases[0]) * r ** (order > 1)), 16)
+    z = frame.project(u)
+    n, r = z.shape
+    size = min(
+        max(_TANGENT_ENTRIES // (len(layers.biases[0]) * r ** (order > 1)), 16), 1024
+    )
     if not isinstance(n, int) or n <= size:
-        return evaluate(z)
+        return frame, mlp.dense(layers, z, order)
     count = -(-n // size)
     size = -(-n // count)
     chunks = jnp.pad(z, ((0, count * size - n), (0, 0))).reshape(count, size, r)
-    return [x.reshape(-1, *x.shape[2:])[:n] for x in jax.lax.map(evaluate, chunks)]
+    parts = jax.lax.map(lambda z: mlp.dense(layers, z, order), chunks)
+    return frame, [x.reshape(-1, *x.shape[2:])[:n] for x in parts]
+
+
+def _of_any_model(core: Core, z: Float[Array, "n r"], order: int) -> list[Array]:
+    r = z.shape[1]
+    i, j, _ = so.symmetric_pairs(r if order == 3 else 0)
+    axes = jnp.eye(r if order > 1 else 0, dtype=z.dtype)[None, None]
+    blocks = [axes, axes[..., i], axes[..., j]][: (0, 0, 1, 3)[order]]
+    function = Function(core.model, False, len(core.frame.value_scale))
+    parts = differentiate(function, z, None, order, *blocks)
+    if order == 3:
+        index = np.zeros((r, r), int)
+        index[i, j] = index[j, i] = np.arange(len(i))
+        parts[3] = parts[3][..., index]
+    return parts

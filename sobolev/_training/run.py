@@ -4,17 +4,20 @@ import dataclasses
 import math
 import time
 import warnings
-from collections.abc import Callable
 from typing import Any
 
 import equinox as eqx
 import jax
 import numpy as np
+import optax
 from jaxtyping import PyTree
 
+from .._evaluation.evaluate import Examiner
+from .._learning.balance import AbstractBalance
 from .._support.checkpoint import Checkpoint
 from .._support.checks import SobolevWarning
-from .._support.devices import AXIS, to_host
+from .._support.devices import AXIS, Devices, to_host
+from .._surrogate.surrogate import Surrogate
 from .feed import Feed
 from .fit import History
 from .loop import Carry, Learner, advance
@@ -42,26 +45,38 @@ class _State:
 
 
 class Run:
-    """One call's training. `finish` returns the best parameters and their losses."""
+    """One call's training. `finish` returns the best surrogate and its losses."""
 
     def __init__(
         self,
-        learner: Learner,
-        params: PyTree,
+        surrogate: Surrogate,
+        optimizer: optax.GradientTransformation,
+        balance: AbstractBalance,
         feed: Feed,
         schedule: Schedule,
         *,
-        work: float,
         started: float,
-        continues: bool,
-        test: Callable[[PyTree], np.ndarray] | None,
+        examiner: Examiner | None,
         checkpoint: Checkpoint | None,
     ) -> None:
-        self.devices, self.learner = learner.devices, learner.devices.put(learner)
-        self.params, self.feed, self.schedule = to_host(params), feed, schedule
-        self.started, self.continues = started, continues
-        self.test, self.checkpoint, self.saved = test, checkpoint, time.perf_counter()
-        self.capacity = int(np.clip(_CALL_WORK // work, 1, _MAX_CALL_STEPS))
+        params, self.static = eqx.partition(surrogate.model, eqx.is_inexact_array)
+        self.surrogate, self.params, self.devices = (
+            surrogate,
+            to_host(params),
+            feed.devices,
+        )
+        self.learner = self.devices.put(
+            Learner(
+                self.static, feed.frame.projection, optimizer, balance, self.devices
+            )
+        )
+        self.feed, self.schedule, self.examiner = feed, schedule, examiner
+        self.started, self.saved, self.checkpoint = (
+            started,
+            time.perf_counter(),
+            checkpoint,
+        )
+        self.capacity = int(np.clip(_CALL_WORK // schedule.work, 1, _MAX_CALL_STEPS))
         self.pace = math.inf  # Seconds for one step.
 
         carry = self._fresh(self.params)
@@ -76,7 +91,7 @@ class Run:
             self.started -= self.state.records[-1, 1]
             feed.open(int(index), rule_state)
 
-    def finish(self, progress: bool | None) -> tuple[PyTree, np.ndarray]:
+    def finish(self, progress: bool | None) -> tuple[Surrogate, np.ndarray]:
         state, planned = self.state, sum(self.schedule.lengths)
         with self.devices.progress_bar(progress, "Training", planned, "step") as bar:
             while state.length:
@@ -94,7 +109,7 @@ class Run:
                 SobolevWarning,
                 stacklevel=3,
             )
-        return state.best, state.best_scores[:-1]
+        return self._with(state.best), state.best_scores[:-1]
 
     def history(self) -> History:
         orders = len(self.first_scores) - 1
@@ -107,7 +122,7 @@ class Run:
         """One compiled call. Says whether the losses stayed finite."""
         state, start = self.state, time.perf_counter()
         count = min(self.capacity, int(state.length - state.step))
-        if self.test is not None:
+        if self.examiner is not None:
             count = min(count, -(-int(state.length) // _TESTS))
         rows, indices, luck = self.feed.take(int(state.total), count)
         count = len(indices)
@@ -119,8 +134,8 @@ class Run:
         now, losses = time.perf_counter(), records[:, :-1].mean((0, 2))
         self.pace = (now - start) / count
         row = [state.total, now - self.started, *losses, *weights / weights.sum()]
-        if self.test is not None:
-            row += list(self.test(to_host(state.carry.params)))
+        if self.examiner is not None:
+            row += list(self.examiner.rmse(self._with(to_host(state.carry.params))))
             self.started += time.perf_counter() - now
         state.records = np.vstack([state.records.reshape(-1, len(row)), row])
         return bool(np.isfinite(losses).all())
@@ -132,20 +147,10 @@ class Run:
         if not scores[0].mean() < 10 * max(self.first_scores[0].mean(), 1):
             return self._restart("diverged")
         verdict = 1
-        if self.continues or (state.round and self.feed.validates):
+        if self.schedule.continues or (state.round and self.feed.validates):
             verdict = compare(scores[:-1], state.best_scores[:-1])
         if verdict > 0:
             state.best, state.best_scores = to_host(state.carry.params), scores
-        if __import__("os").environ.get("V"):
-            print(
-                "   round",
-                state.length,
-                verdict,
-                np.sqrt(scores[:-1].mean(1)),
-                np.sqrt(state.records[-1, 2 : len(scores) + 1]),
-                self.test and self.test(to_host(state.carry.params)),
-                f"{self.pace * 1e6:.0f}us {time.perf_counter() - self.started:.2f}",
-            )
 
         left = (self.schedule.deadline or 0) + self.started - time.perf_counter()
         affordable = self.devices.agree(0.95 * left / self.pace)
@@ -188,6 +193,12 @@ class Run:
             )
         state.carry, state.step = self._fresh(state.best), 0 * state.step
         state.restarts = state.restarts + 1
+
+    def _with(self, params: PyTree) -> Surrogate:
+        core = dataclasses.replace(
+            self.surrogate.core, model=eqx.combine(params, self.static)
+        )
+        return Devices(None).put(dataclasses.replace(self.surrogate, core=core))
 
     def _fresh(self, params: PyTree) -> Carry:
         rows = self.feed.first

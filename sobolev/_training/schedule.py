@@ -6,14 +6,19 @@ follows the noise: clean labels get the longest round, and noisy ones stop early
 """
 
 import dataclasses
+from collections.abc import Callable
 
+import equinox as eqx
+import jax
 import numpy as np
 
 from .._learning.soap import soap
+from .feed import Feed
 
 DEFAULT_OPTIMIZER = soap(2e-2, b2=0.97)
 _GROWTH, _ROUNDS = 4, 3
-_MIN_EPOCHS = 40
+_EFFORT, _STEP_OVERHEAD = 1.3e11, 3e6  # In floating-point operations.
+_MIN_STEPS, _MAX_STEPS, _MIN_EPOCHS = 3200, 12800, 40
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,8 +26,33 @@ class Schedule:
     """The lengths of the rounds. With a deadline, more follow while time is left."""
 
     lengths: tuple[int, ...]
-    anneals: bool
+    work: float
+    """Roughly the floating-point operations in a step."""
     deadline: float | None
+    anneals: bool
+    continues: bool
+
+    @classmethod
+    def plan(
+        cls,
+        model: Callable,
+        feed: Feed,
+        steps: int | None,
+        deadline: float | None,
+        *,
+        anneals: bool,
+        continues: bool,
+    ) -> "Schedule":
+        """By default, about the same total work whatever the cost of one step."""
+        params = jax.tree.leaves(eqx.filter(model, eqx.is_inexact_array))
+        weights = sum(x.size for x in params) + 32 * feed.first.x.shape[1]
+        work = 6.0 * weights * feed.batch_size * (1, 2, 4, 10)[feed.first.order]
+        longest = np.clip(_EFFORT / (work + _STEP_OVERHEAD), _MIN_STEPS, _MAX_STEPS)
+        longest = int(max(longest, _MIN_EPOCHS * len(feed.pool) / feed.batch_size))
+        lengths = tuple(longest // _GROWTH**i for i in reversed(range(_ROUNDS)))
+        if steps or (continues and not deadline):
+            lengths = (steps or longest,)
+        return cls(lengths, work, deadline, anneals, continues)
 
     def rates(self, steps: np.ndarray, length: int) -> np.ndarray:
         """Factors on the optimiser's updates, at these steps of a round."""
@@ -39,14 +69,6 @@ class Schedule:
             return 0
         longer = _GROWTH * last
         return longer if affordable > (1 + _GROWTH / 2) * longer else int(affordable)
-
-
-def default_lengths(work: float, steps_per_epoch: float) -> tuple[int, ...]:
-    """Rounds of about the same total work, whatever the cost of one step."""
-    longest = max(
-        np.clip(1.3e11 / (work + 3e6), 3200, 12800), _MIN_EPOCHS * steps_per_epoch
-    )
-    return tuple(int(longest) // _GROWTH**i for i in reversed(range(_ROUNDS)))
 
 
 def compare(new: np.ndarray, old: np.ndarray) -> int:

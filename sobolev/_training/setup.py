@@ -8,11 +8,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jaxtyping import PyTree
+from jaxtyping import PRNGKeyArray
 
+from .._labels.label import fingerprint
 from .._sources.dataset import Dataset
 from .._sources.reference import Reference
+from .._support.checkpoint import Checkpoint
 from .._support.checks import check_count, float_dtype
+from .._support.devices import Devices
+from .._support.files import PathLike
 from .._surrogate.models import default_network
 from .._surrogate.queries import Core
 from .._surrogate.surrogate import Surrogate
@@ -94,7 +98,21 @@ def check_model(
         raise ValueError("`model` has no parameters to train. Pass an Equinox module.")
 
 
-def behaviour(optimizer: optax.GradientTransformation | None) -> dict[str, Any]:
+def open_checkpoint(
+    folder: PathLike | None,
+    devices: Devices,
+    source: Reference | Dataset,
+    key: PRNGKeyArray,
+    optimizer: optax.GradientTransformation | None,
+    **settings: Any,
+) -> Checkpoint | None:
+    if folder is None:
+        return None
+    known = fingerprint(source, key, **settings) | _behaviour(optimizer)
+    return Checkpoint(folder, known, devices)
+
+
+def _behaviour(optimizer: optax.GradientTransformation | None) -> dict[str, Any]:
     """A checkpoint knows an optimiser by its first few updates of a small matrix."""
     if optimizer is None:
         return {"optimizer": "default"}
@@ -142,9 +160,3 @@ def untrained(
     return Surrogate(
         core, directions, dataset.names, dataset.output_names, dataset.order
     )
-
-
-def step_work(params: PyTree, dataset: Dataset, batch_size: int) -> float:
-    """Roughly the floating-point operations in a step."""
-    weights = sum(x.size for x in jax.tree.leaves(params)) + 32 * dataset.shape[2]
-    return 6.0 * weights * batch_size * (1, 2, 4, 10)[dataset.order]

@@ -1,26 +1,22 @@
 """From a reference or a dataset to a surrogate."""
 
-import dataclasses
 import time
 import warnings
 from collections.abc import Callable
 from typing import Any
 
-import equinox as eqx
 import optax
 from jax.sharding import Mesh
-from jaxtyping import PRNGKeyArray, PyTree
+from jaxtyping import PRNGKeyArray
 
 from .._evaluation.evaluate import Examiner
 from .._labels.audit import sound_order
 from .._labels.consistency import check_gradients
-from .._labels.label import fingerprint
 from .._labels.labeller import Labeller
 from .._learning.balance import AbstractBalance, NoiseWeights
 from .._sources.dataset import Dataset
 from .._sources.reference import Reference
 from .._support import checks
-from .._support.checkpoint import Checkpoint
 from .._support.devices import Devices
 from .._support.files import PathLike
 from .._surrogate.surrogate import Surrogate
@@ -29,9 +25,8 @@ from . import setup
 from .coordinates import Coordinates
 from .feed import Feed
 from .fit import Fit, judge
-from .loop import Learner
 from .run import Run
-from .schedule import DEFAULT_OPTIMIZER, Schedule, default_lengths
+from .schedule import DEFAULT_OPTIMIZER, Schedule
 
 
 def train(
@@ -95,30 +90,19 @@ def train(
     setup.check_source(source, order, resample=resample or None, **labelling)
     setup.check_length(steps, time_budget, validation, resample)
     setup.check_model(source, model, coordinates, previous)
-
-    store = None
-    if checkpoint is not None:
-        settings = fingerprint(
-            source, key, **labelling, order=order, audit=audit, resample=resample,
-            steps=steps, time_budget=time_budget, batch_size=batch_size,
-            validation=validation, model=model, balance=balance, start=previous,
-            coordinates=str(coordinates), test=test is None,
-        )  # fmt: skip
-        store = Checkpoint(checkpoint, settings | setup.behaviour(optimizer), devices)
+    store = setup.open_checkpoint(
+        checkpoint, devices, source, key, optimizer, **labelling, order=order,
+        audit=audit, resample=resample, steps=steps, time_budget=time_budget,
+        batch_size=batch_size, validation=validation, model=model, balance=balance,
+        start=previous, coordinates=str(coordinates), test=test is None,
+    )  # fmt: skip
 
     labeller = None
     if isinstance(source, Reference):
         labeller = Labeller(
-            source,
-            key,
-            samples=8192 if samples is None else samples,
-            order=sound_order(source, key, order, audit),
-            directions=directions,
-            batch_size=batch_size,
-            devices=devices,
-            progress=progress,
-            checkpoint=store,
-        )
+            source, key, **labelling, order=sound_order(source, key, order, audit),
+            batch_size=batch_size, devices=devices, progress=progress, checkpoint=store,
+        )  # fmt: skip
         dataset = labeller()
     else:
         dataset = setup.usable_part(source, order)
@@ -127,51 +111,24 @@ def train(
 
     seed = checks.seed_of(key)
     surrogate = setup.untrained(dataset, model, coordinates, previous, seed)
-    frame = surrogate.core.frame
-    params, static = eqx.partition(surrogate.model, eqx.is_inexact_array)
-
-    def with_params(params: PyTree) -> Surrogate:
-        core = dataclasses.replace(surrogate.core, model=eqx.combine(params, static))
-        return Devices(None).put(dataclasses.replace(surrogate, core=core))
-
     feed = Feed(
-        dataset,
-        frame,
-        seed,
-        batch_size=batch_size,
-        validation=validation,
-        labeller=labeller,
-        resample=int(resample),
-        emphasise=model is None,
-        devices=devices,
-    )
-    work = setup.step_work(params, dataset, feed.batch_size)
-    lengths = default_lengths(work, len(feed.pool) / feed.batch_size)
-    lengths = (
-        (steps,) if steps else lengths[-1:] if previous and not time_budget else lengths
-    )
+        dataset, surrogate.core.frame, seed, batch_size=batch_size,
+        validation=validation, labeller=labeller, resample=int(resample),
+        emphasise=model is None, devices=devices,
+    )  # fmt: skip
+    schedule = Schedule.plan(
+        surrogate.model, feed, steps, time_budget,
+        anneals=optimizer is None, continues=previous is not None,
+    )  # fmt: skip
     examiner = None if test is None else Examiner(test, surrogate, key=key)
     run = Run(
-        Learner(
-            static,
-            frame.projection,
-            optimizer or DEFAULT_OPTIMIZER,
-            balance or NoiseWeights(),
-            devices,
-        ),
-        params,
-        feed,
-        Schedule(lengths, anneals=optimizer is None, deadline=time_budget),
-        work=work,
-        started=started,
-        continues=previous is not None,
-        test=examiner and (lambda params: examiner.rmse(with_params(params))),
-        checkpoint=store,
-    )
-    params, losses = run.finish(progress)
+        surrogate, optimizer or DEFAULT_OPTIMIZER, balance or NoiseWeights(), feed,
+        schedule, started=started, examiner=examiner, checkpoint=store,
+    )  # fmt: skip
+    surrogate, losses = run.finish(progress)
 
-    errors, learnt = judge(source, losses, dataset[feed.scored_points], frame)
-    fit = Fit(with_params(params), run.history(), errors, learnt, dataset)
+    errors, learnt = judge(source, losses, dataset[feed.scored_points], feed.frame)
+    fit = Fit(surrogate, run.history(), errors, learnt, dataset)
     if not learnt:
         remedy = "Use more points or more time, or labels with less noise."
         warnings.warn(f"{fit} {remedy}", checks.SobolevWarning, stacklevel=2)

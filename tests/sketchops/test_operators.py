@@ -239,3 +239,14 @@ def test_new_data_needs_no_new_trace(key):
 def test_bad_input_is_named(build, message):
     with pytest.raises((ValueError, TypeError), match=message):
         build()
+
+
+@pytest.mark.parametrize("chunk_size", [None, 150])
+def test_a_batch_large_enough_to_take_columns_in_turn(chunk_size, dtype, key):
+    model = eqx.nn.MLP(5, "scalar", 64, 2, jnp.tanh, key=key)
+    xs = jax.random.normal(key, (400, 5))
+    op = so.HessianOperator(model, xs, in_axes=0, chunk_size=chunk_size)
+    dense = jax.jit(jax.vmap(jax.hessian(lambda x: model(x))))(xs).mean(0)
+    assert_close(op.as_matrix(), dense, dtype)
+    values = so.eigh(op, 5, key=key, which="smallest").values
+    assert_close(values, np.linalg.eigvalsh(dense), dtype)

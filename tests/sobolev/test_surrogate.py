@@ -71,12 +71,13 @@ def test_far_queries_are_flagged_and_not_clipped(fit, points):
 
 def test_changing_batch_sizes_do_not_compile(fit):
     x = np.full((5000, 2), [100, 0.2])
-    for n in (10, 200, 2000):
+    for n in (16, 128, 1024, 5000):
         fit.surrogate.derivatives(x[:n])
-    batches = [jax.device_put(x[:n].astype("float32")) for n in (17, 300)]
-    fit.surrogate.derivatives(batches[0]), fit.surrogate.derivatives(batches[1])
+    batches = [jax.device_put(x[:n].astype("float32")) for n in (17, 300, 1024)]
+    for batch in batches:
+        fit.surrogate.derivatives(batch)
     with compilations() as compiled:
-        for n in (2, 11, 133, 1999, 5000):
+        for n in (2, 11, 133, 1999, 4500):
             assert fit.surrogate.derivatives(x[:n])[2].shape == (n, 2, 2)
         fit.surrogate.derivatives(jax.device_put(x[:77].astype("float32")))
     assert not compiled
