@@ -49,7 +49,6 @@ def reproduce(problem, study):
         }
     for by in ("step", "seconds"):
         plot.errors(histories, by=by).savefig(study.folder / f"errors by {by}.png")
-    plot.weights(histories["third order"][0]).savefig(study.folder / "weights.png")
     plt.close("all")
 
 
@@ -58,7 +57,7 @@ def parity(study):
     for name, seeds in {
         "bachelier": 5,
         "cubic": 5,
-        "heston": 3,
+        "heston": 1,
     }.items():
         problem = PROBLEMS[name]
 
@@ -112,6 +111,7 @@ def balancing(study):
 
         def measure(seed, balance=balance):
             fit = problem.protocol("third order", seed, balance=balance, audit=False)
+            plot.weights(fit).savefig(study.folder / f"{type(balance).__name__}.png")
             return {
                 "errors": errors(fit.surrogate, problem.instance(seed)),
                 "weights": fit.history.weights[-1],

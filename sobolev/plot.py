@@ -38,7 +38,7 @@ def errors(runs: Runs | Mapping[str, Runs], *, by: str = "step") -> Figure:
 
     Args:
         runs: A fit or its history, a list of them, or a dict of those by name.
-        by: `"step"` or `"seconds"`.
+        by: `"step"`, or `"seconds"`, the median time that the runs took to a step.
     """
     if by not in _AXIS_NAMES:
         raise ValueError(f"`by` must be 'step' or 'seconds', but got {by!r}.")
@@ -54,18 +54,10 @@ def errors(runs: Runs | Mapping[str, Runs], *, by: str = "step") -> Figure:
     figure, axes = _panels(max(curves(group[0]).shape[1] for group in groups))
     lines = []
     for i, group in enumerate(groups):
-        times = [getattr(history, by) for history in group]
-        grid = np.unique(np.concatenate(times))
+        # Runs are aligned by step, since only the first of them pays for compilation.
+        grid = np.maximum.accumulate(_spread(group, [getattr(h, by) for h in group])[1])
         for order, ax in enumerate(axes[: min(curves(h).shape[1] for h in group)]):
-            values = np.exp(
-                [
-                    np.interp(
-                        grid, t, np.log(curves(h)[:, order] + 1e-300), left=np.nan
-                    )
-                    for t, h in zip(times, group, strict=True)
-                ]
-            )
-            low, middle, high = np.nanquantile(values, [0, 0.5, 1], axis=0)
+            low, middle, high = _spread(group, [curves(h)[:, order] for h in group])
             line = ax.semilogy(grid, middle, color=f"C{i}")
             ax.fill_between(grid, low, high, color=f"C{i}", alpha=0.2, linewidth=0)
             ax.set(title=ORDER_NAMES[order], xlabel=_AXIS_NAMES[by])
@@ -162,6 +154,14 @@ def spectrum(
 def _histories(runs: Runs) -> list[History]:
     runs = runs if isinstance(runs, Sequence) else [runs]
     return [run.history if isinstance(run, Fit) else run for run in runs]
+
+
+def _spread(group: list[History], series: list[np.ndarray]) -> np.ndarray:
+    """The least, median and greatest over the runs, at each step that any recorded."""
+    steps = np.unique(np.concatenate([history.step for history in group]))
+    pairs = zip(group, series, strict=True)
+    aligned = [np.interp(steps, h.step, x, np.nan, np.nan) for h, x in pairs]
+    return np.nanquantile(aligned, [0, 0.5, 1], axis=0)
 
 
 def _panels(columns: int, rows: int = 1) -> tuple[Figure, Any]:

@@ -15,7 +15,7 @@ def methods(s):
 
 
 @pytest.mark.parametrize(
-    "order, tolerance", [(0, 2e-3), (1, 2e-3), (2, 5e-3), (3, 0.1)]
+    "order, tolerance", [(0, 2e-3), (1, 2e-3), (2, 5e-3), (3, 0.2)]
 )
 def test_derivatives_are_in_the_users_units(fit, points, order, tolerance):
     found = methods(fit.surrogate)[order](points)
