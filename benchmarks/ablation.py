@@ -3,6 +3,7 @@
 import functools
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 
@@ -111,23 +112,34 @@ def mechanisms(study):
     return compare(study, lambda problem: without)
 
 
-def coordinates(study):
-    """Whitening and the quadratic trend, each where it applies."""
+def special(study):
+    """Mechanisms that only some problems call on."""
     cov = 0.999 + 0.001 * np.eye(4)
     spreads = sobolev.Reference(
-        lambda x: jax.numpy.sin(20 * (x[:-1] - x[1:])).sum() * jax.numpy.cos(x[0]),
+        lambda x: jnp.sin(20 * (x[:-1] - x[1:])).sum() * jnp.cos(x[0]),
         sobolev.Normal(np.zeros(4), cov),
+    )
+    noisy = sobolev.Reference(
+        lambda x, key: jnp.sum(jnp.sin(x) + x * jax.random.normal(key, x.shape)),
+        sobolev.Uniform(-np.ones(10), 1),
+        stochastic=True,
+        exact=lambda x: jnp.sin(x).sum(),
     )
     for name, problem, off in [
         (
             "whitening, on spreads",
             Problem(lambda: spreads, 1, 1),
-            Coordinates(whiten=False),
+            {"coordinates": Coordinates(whiten=False)},
         ),
-        ("trend, on the ellipsoid", PROBLEMS["ellipsoid"], Coordinates(trend=False)),
+        (
+            "trend, on the ellipsoid",
+            PROBLEMS["ellipsoid"],
+            {"coordinates": Coordinates(trend=False)},
+        ),
+        ("rounds, on noisy sines", Problem(lambda: noisy, 1, 1), {"steps": 6400}),
     ]:
         row = {"Mechanism": name}
-        for label, options in ("With", {}), ("Without", {"coordinates": off}):
+        for label, options in ("With", {}), ("Without", off):
             found = study.medians(
                 f"{name} {label}", functools.partial(measure, problem, options)
             )
@@ -136,4 +148,4 @@ def coordinates(study):
 
 
 if __name__ == "__main__":
-    main(equal_time, equal_cost, mechanisms, coordinates, description=__doc__)
+    main(equal_time, equal_cost, mechanisms, special, description=__doc__)

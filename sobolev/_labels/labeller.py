@@ -19,13 +19,31 @@ from .._sources.reference import Function, Reference
 from .._support import checks
 from .._support.checkpoint import Checkpoint
 from .._support.devices import AXIS, Devices, to_host
-from ..directions import AbstractRule, Auto, Full
+from ..directions import AbstractRule, Auto, Full, Selection
 
 ORDER_NAMES = ("value", "gradient", "Hessian", "third derivative")
 DEFAULT_SAMPLES = 8192
 _PILOT_POINTS = 256
 _CALL_SECONDS = 0.5
 _CALL_ENTRIES = 2**21
+_DEFAULT_PRODUCT_BYTES = 2**29
+
+
+class _Thinned(AbstractRule):
+    """A random few of a rule's directions for each batch, where all would not fit."""
+
+    rule: AbstractRule
+    rank: int
+
+    def select(self, curvature: Curvature, state: Any, key: PRNGKeyArray) -> Selection:
+        first, second = jax.random.split(key)
+        directions, state = self.rule.select(curvature, state, first)
+        return jax.random.permutation(second, directions, 1)[:, : self.rank], state
+
+    def select_third(
+        self, curvature: Curvature, directions: Array, key: PRNGKeyArray
+    ) -> Array:
+        return directions
 
 
 class Labeller:
@@ -122,6 +140,10 @@ class Labeller:
         d = self.reference.dim
         rank = d if isinstance(self.rule, Full) else min(d, 8)  # A guess, at worst.
         rank = checks.check_count("rank", getattr(self.rule, "rank", rank), 1, d)
+        column = self.samples * function.outputs * d * points.itemsize
+        if isinstance(rule, Auto) and rank * column > _DEFAULT_PRODUCT_BYTES:
+            rank = max(_DEFAULT_PRODUCT_BYTES // column, 1)
+            self.rule = _Thinned(self.rule, rank)
         self._check_size(2 + rank + (self.order == 3) * rank * (rank + 1) // 2)
         states = [to_host(_init(self.rule, pilot, key)) for pilot in pilots]
         self.state = jax.tree.map(lambda *x: np.stack(x), *states)

@@ -1,6 +1,7 @@
 """Where arrays go, and which process speaks."""
 
 import dataclasses
+import math
 from typing import Any
 
 import equinox as eqx
@@ -83,6 +84,13 @@ class Devices:
     @property
     def _is_shared(self) -> bool:
         return self.mesh is not None and self.mesh.is_multi_process
+
+
+def aligned_empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """An array on a 64-byte boundary, which a CPU device can use without a copy."""
+    size = math.prod(shape) * dtype.itemsize
+    raw = np.empty(size + 64, np.uint8)
+    return raw[-raw.ctypes.data % 64 :][:size].view(dtype).reshape(shape)
 
 
 def to_host(tree: PyTree) -> PyTree:

@@ -12,7 +12,7 @@ import sketchops as so
 
 from .._sources.dataset import Dataset
 from .._sources.directional import Directional
-from .._support.devices import Stored
+from .._support.devices import Stored, aligned_empty
 from .._surrogate.frame import Frame
 from .coordinates import chunks, standardised
 
@@ -107,8 +107,8 @@ def make_rows(dataset: Dataset, frame: Frame) -> Rows:
     per_height = 1 / np.where(height > 0, height, 1)
     linear, quadratic = jax.device_get((frame.linear, frame.quadratic))
 
-    x, y = np.empty((n, d), dtype), np.empty((n, m), dtype)
-    gradient = None if dataset.gradient is None else np.empty((n, m, d), dtype)
+    x, y = aligned_empty((n, d), dtype), aligned_empty((n, m), dtype)
+    gradient = None if dataset.gradient is None else aligned_empty((n, m, d), dtype)
     for rows in chunks(dataset):
         x[rows] = u = standardised(frame, dataset.x[rows])
         value, slope = level, 0.0
@@ -133,7 +133,7 @@ def make_rows(dataset: Dataset, frame: Frame) -> Rows:
         trend = None
         if order == 2 and quadratic is not None:
             trend = v @ quadratic * per_height[:, None, None]
-        products = np.empty(labels.products.mT.shape, dtype)
+        products = aligned_empty(labels.products.mT.shape, dtype)
         for rows in chunks(dataset):
             group = labels.group[rows] if len(v) > 1 else [0]
             scaled = labels.products[rows].mT * factors[group]

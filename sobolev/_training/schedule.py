@@ -18,7 +18,9 @@ from .feed import Feed
 DEFAULT_OPTIMIZER = soap(2e-2, b2=0.97)
 _GROWTH, _ROUNDS = 4, 3
 _EFFORT, _STEP_OVERHEAD = 1.3e11, 3e6  # In floating-point operations.
-_MIN_STEPS, _MAX_STEPS, _MIN_EPOCHS = 3200, 12800, 40
+_MIN_STEPS, _MAX_STEPS = 3200, 12800
+# More points get more steps: 40 passes, until that is ample, and never fewer than 4.
+_EPOCHS, _AMPLE_STEPS, _MIN_EPOCHS = 40, 50_000, 4
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,7 +50,10 @@ class Schedule:
         weights = sum(x.size for x in params) + 32 * feed.first.x.shape[1]
         work = 6.0 * weights * feed.batch_size * (1, 2, 4, 10)[feed.first.order]
         longest = np.clip(_EFFORT / (work + _STEP_OVERHEAD), _MIN_STEPS, _MAX_STEPS)
-        longest = int(max(longest, _MIN_EPOCHS * len(feed.pool) / feed.batch_size))
+        epoch = len(feed.pool) / feed.batch_size
+        longest = int(
+            max(longest, min(_EPOCHS * epoch, _AMPLE_STEPS), _MIN_EPOCHS * epoch)
+        )
         lengths = tuple(longest // _GROWTH**i for i in reversed(range(_ROUNDS)))
         if steps or (continues and not deadline):
             lengths = (steps or longest,)

@@ -138,3 +138,11 @@ def test_bad_requests_are_refused(key):
         sobolev.label(WAVE, key=key, samples=10**10, audit=False)
     with pytest.raises(ValueError, match="`order`"):
         sobolev.label(WAVE, key=key, order=4)
+
+
+def test_default_directions_are_thinned_to_fit(key, monkeypatch):
+    monkeypatch.setattr("sobolev._labels.labeller._DEFAULT_PRODUCT_BYTES", 100)
+    data = sobolev.label(WAVE, key=key, samples=64, batch_size=4, order=3, audit=False)
+    v = data.hessian.directions[data.hessian.group]
+    assert v.shape == (64, 2, 1) and v.any(axis=0).all()
+    assert relative(data.hessian.products, dense(WAVE.f, 2)(data.x) @ v) < 1e-5
