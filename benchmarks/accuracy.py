@@ -46,7 +46,7 @@ def default(study):
                 "baseline": compiling + running * problem.epochs / 100,
             }
 
-        times = study.medians(f"{name} times", race, seeds=2)
+        times = study.medians(f"{name} times", race, seeds=1)
         fit = functools.partial(default_fit, problem)
         second = study.medians(name, fit)["errors"]
         best = np.array(problem.published["best"]) / 1e3

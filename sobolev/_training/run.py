@@ -159,9 +159,8 @@ class Run:
             0 * state.step,
             int(state.length),
         )
-        # A network that got worse is overfitting, unless it has too little to go on.
-        length = self.schedule.next_length(int(state.round), last, affordable)
-        state.length = np.int64(0 if verdict < 0 else length)
+        length = self.schedule.next_length(int(state.round), last, verdict, affordable)
+        state.length = np.int64(length)
         if not state.length and state.total >= 200 and self._has_collapsed():
             self._restart("collapsed to a constant")
 

@@ -13,6 +13,7 @@ import jax
 import numpy as np
 
 from .._learning.soap import soap
+from .._support.checks import float_dtype
 from .feed import Feed
 
 DEFAULT_OPTIMIZER = soap(2e-2, b2=0.97)
@@ -55,6 +56,8 @@ class Schedule:
             max(longest, min(_EPOCHS * epoch, _AMPLE_STEPS), _MIN_EPOCHS * epoch)
         )
         lengths = tuple(longest // _GROWTH**i for i in reversed(range(_ROUNDS)))
+        if float_dtype() == np.float64 and longest <= _MAX_STEPS:
+            lengths += (_GROWTH * longest,)
         if steps or (continues and not deadline):
             lengths = (steps or longest,)
         return cls(lengths, work, deadline, anneals, continues)
@@ -64,12 +67,22 @@ class Schedule:
         if not self.anneals:
             return np.ones(len(steps))
         done = (steps + 0.5) / length
-        return np.minimum(done / 0.03, 1) * (1 - done)
+        # In a long run the noise of the last steps is the limit, unless rounding is.
+        power = 3 if float_dtype() == np.float64 and length > _MAX_STEPS else 1
+        return np.minimum(done / 0.03, 1) * (1 - done) ** power
 
-    def next_length(self, finished: int, last: int, affordable: float) -> int:
-        """The next round's steps, given how many fit in the time left. Zero ends."""
+    def next_length(
+        self, finished: int, last: int, verdict: int, affordable: float
+    ) -> int:
+        """The next round's steps, given how many fit in the time left. Zero ends.
+
+        A network that got worse is overfitting. Rounds past the usual ones need a gain.
+        """
+        if verdict < 0:
+            return 0
         if self.deadline is None:
-            return self.lengths[finished] if finished < len(self.lengths) else 0
+            goes_on = finished < len(self.lengths) and (finished < _ROUNDS or verdict)
+            return self.lengths[finished] if goes_on else 0
         if affordable < last:
             return 0
         longer = _GROWTH * last

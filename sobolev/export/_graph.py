@@ -192,6 +192,9 @@ _RULES: dict[str, Callable] = {
         _reduction("ReduceMin")(g, eqn, g.cast(x, "int32")), bool
     ),
     "ne": lambda g, _, a, b: g.add("Not", g.add("Equal", a, b)),
+    "one_minus_square": lambda g, eqn, x: g.add(
+        "Sub", _like(eqn, 1), g.add("Mul", x, x)
+    ),
     "square": lambda g, _, x: g.add("Mul", x, x),
     "integer_pow": lambda g, eqn, x: g.add("Pow", x, _like(eqn, eqn.params["y"])),
     "rsqrt": lambda g, _, x: g.add("Reciprocal", g.add("Sqrt", x)),

@@ -67,6 +67,7 @@ def test_third_order_with_several_outputs(custom, key):
         order=3,
         samples=512,
         steps=2000,
+        balance=sobolev.StaticWeights(),
         model=Gated(2, 2, key) if custom else None,
     )
     x = fit.dataset.x
