@@ -27,12 +27,12 @@ def compare(problem, order, benchmark, **options):
 
     jax.clear_caches()
     cold = seconds(ours)
-    jax.clear_caches()
     baseline = Baseline(reference, problem.rank, problem.oversample, order)
     compiling, theirs = baseline.times(0.0)[0], []
-    ours()
     benchmark.pedantic(
-        ours, setup=lambda: theirs.append(baseline.times(1.0)[1]), rounds=5
+        ours,
+        setup=lambda: theirs.append(baseline.times(0.7)[1]),
+        rounds=3 if cold < 10 else 1,
     )
     warm = benchmark.stats["median"]
     return cold - warm, warm, compiling, np.median(theirs)
@@ -63,7 +63,7 @@ def test_protocol(name, order, benchmark, report):
 
 
 @pytest.mark.parametrize(
-    "name, steps", [("bachelier", STEPS), ("cubic", STEPS), ("heston", 320)]
+    "name, steps", [("bachelier", STEPS), ("cubic", STEPS), ("heston", 128)]
 )
 def test_fresh_samples(name, steps, benchmark, report):
     _, running, _, theirs = compare(
@@ -82,13 +82,13 @@ def test_labelling(dim, race, report):
     )
 
     def labels(rule):
-        options = {"samples": 4 * BATCH_SIZE, "directions": rule, "audit": False}
+        options = {"samples": BATCH_SIZE, "directions": rule, "audit": False}
         return lambda: sobolev.label(reference, key=jax.random.key(0), **options).y
 
     report(
         **versus(
             *race(
-                labels(directions.RandSVD(3)), rounds=3, full=labels(directions.Full())
+                labels(directions.RandSVD(3)), rounds=1, full=labels(directions.Full())
             )
         )
     )
