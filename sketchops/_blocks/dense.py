@@ -12,10 +12,3 @@ def orthonormalise(block: Inexact[Array, "n k"]) -> Inexact[Array, "n m"]:
 def dominant_columns(block: Inexact[Array, "n k"], rank: int) -> Inexact[Array, "n m"]:
     """The leading left singular vectors."""
     return jnp.linalg.svd(block, full_matrices=False)[0][:, :rank]
-
-
-def project_out(
-    basis: Inexact[Array, "n m"], block: Inexact[Array, "n k"]
-) -> Inexact[Array, "n k"]:
-    """Remove from a block its part in the span of orthonormal columns."""
-    return block - basis @ (basis.conj().T @ block)
