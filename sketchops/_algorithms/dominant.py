@@ -6,9 +6,10 @@ from typing import Any, TypeVar
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import lineax as lx
 from jaxtyping import Array, PRNGKeyArray
 
-from .._blocks.products import OperatorLike, as_operator
+from .._blocks.products import OperatorLike, as_operator, is_heavy
 from .._blocks.trees import unflatten
 from .checks import NOT_FINITE, check_count, check_fraction, check_square, require
 from .derivatives import differentiable_as, frozen, rayleigh_quotients
@@ -34,6 +35,7 @@ def eigh(
     max_rank: int = 64,
     max_steps: int = 4096,
     block_size: int | None = None,
+    distinct: bool = False,
     throw: bool = True,
 ) -> Eigh:
     """Find eigenpairs at an end of the spectrum, with every copy of a repeated value.
@@ -50,15 +52,16 @@ def eigh(
             with a floor at the rounding of the largest.
         max_rank: The most pairs to find if `rank` is `None`.
         max_steps: The most block products, once there have been enough for `rank`.
-        block_size: The columns in each product. The default suits a CPU. With 1,
-            this is plain Lanczos, which is faster but can miss copies of a value.
+        block_size: The columns in each product. The default suits a CPU.
+        distinct: Vouch that no wanted value is repeated, and so skip the search for
+            copies. That saves about a quarter of the products.
         throw: Whether to raise if the tolerance is missed or products are not finite.
     """
     if which not in _SCORES:
         raise ValueError(f"`which` must be one of {tuple(_SCORES)}, but got {which!r}.")
     if rank is None and which != "magnitude":
         raise ValueError(f"`which={which!r}` needs a `rank`.")
-    settings = (rank, rtol, max_rank, max_steps, block_size)
+    settings = (rank, rtol, max_rank, max_steps, block_size, distinct)
     return _checked(*_decompose(op, key, Eigh, _SCORES[which], *settings), throw)
 
 
@@ -71,6 +74,7 @@ def svd(
     max_rank: int = 64,
     max_steps: int = 4096,
     block_size: int | None = None,
+    distinct: bool = False,
     throw: bool = True,
 ) -> SVD:
     """Find the leading singular triplets of any operator or matrix.
@@ -79,13 +83,23 @@ def svd(
     lost to squaring. The arguments are those of `eigh`. A step is one product with
     `op` and one with its adjoint, and a residual is `|op^H u - s v|`.
     """
-    settings = (rank, rtol, max_rank, max_steps, block_size)
+    settings = (rank, rtol, max_rank, max_steps, block_size, distinct)
     return _checked(*_decompose(op, key, SVD, jnp.positive, *settings), throw)
 
 
 def _checked(result: Result, finite: Array, throw: bool) -> Result:
     result = require(result, finite, NOT_FINITE, throw)
     return require(result, result.converged, _NOT_CONVERGED, throw)
+
+
+def _width(op: lx.AbstractLinearOperator, goal: Goal) -> int:
+    """Narrow blocks need the fewest products, and wide ones can make each cheaper."""
+    if is_heavy(op):
+        return 1
+    wanted = max(goal.rank // (8 if goal.adapts else 3), 2)
+    if isinstance(op, lx.MatrixLinearOperator):  # Reading it takes most of the time.
+        wanted = max(wanted, 4)
+    return min(goal.size, 32, 2 ** (wanted.bit_length() - 1))
 
 
 @eqx.filter_jit
@@ -100,6 +114,7 @@ def _decompose(
     max_rank: int,
     max_steps: int,
     block_size: int | None,
+    distinct: bool,
 ) -> tuple[Any, Array]:
     op, hermitian, adapts = as_operator(op), kind is Eigh, rank is None
     limit = check_square(op) if hermitian else min(op.in_size(), op.out_size())
@@ -107,17 +122,14 @@ def _decompose(
         rank = min(check_count("max_rank", max_rank, 1), limit)
     rank = check_count("rank", rank, 1, limit)
     check_fraction("rtol", rtol)
-    goal = Goal(rank, rtol, adapts, hermitian, score, limit)
-    # Narrow blocks need the fewest products, and wide ones make each cheaper.
-    width = min(
-        goal.size, 32, 2 ** max((rank // (8 if adapts else 3)).bit_length() - 1, 1)
-    )
-    if block_size is not None:
-        width = check_count("block_size", block_size, 1)
+    goal = Goal(rank, rtol, adapts, hermitian, score, limit, distinct)
+    width = _width(op, goal) if block_size is None else block_size
+    width = check_count("block_size", width, 1)
     found = solve(frozen(op), goal, key, width, check_count("max_steps", max_steps, 1))
 
     kept = jnp.arange(rank) < found.verdict.rank
-    u, v = (jnp.where(kept[None], x[:, :rank], 0) for x in (found.u, found.v))
+    left = found.v if found.u is None else found.u
+    u, v = (jnp.where(kept[None], x[:rank].T, 0) for x in (left, found.v))
     values = jnp.where(kept, found.values[:rank], 0)
     values = differentiable_as(rayleigh_quotients, values, op, u, v)
     u, v = unflatten(u, op.out_structure()), unflatten(v, op.in_structure())

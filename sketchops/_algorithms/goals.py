@@ -29,6 +29,8 @@ class Verdict(NamedTuple):
     met: Bool[Array, ""]
     copies: Int[Array, ""]
     """The size of the largest cluster of which one more copy would change the answer."""
+    bar: Float[Array, ""]
+    """A score between the last wanted and the next that is clearly higher, or infinity."""
     rank: Int[Array, ""]
     error: Float[Array, ""] | None
 
@@ -43,6 +45,7 @@ class Goal:
     hermitian: bool
     score: Callable[[Array], Array]
     dimension: int
+    distinct: bool
 
     @property
     def size(self) -> int:
@@ -77,18 +80,24 @@ class Goal:
             scores.at[last].get(mode="fill", fill_value=0),
         )
 
-        # By magnitude, a value at the other end may yet overtake the last one wanted.
-        rivals = (values * values[last] < 0) & (scores + residuals > lowest)
-        rivals &= self.score is jnp.abs
-        excess = jnp.max(jnp.where((index <= last) | rivals, ratios, 0))
+        wanted = index <= last
+        if self.score is jnp.abs:
+            # The next value at the other end may yet overtake the last one wanted.
+            opposite = (values * values[last] < 0) & ~wanted
+            rival = index == jnp.argmax(opposite)
+            wanted |= rival & (scores + residuals > lowest)
+        excess = jnp.max(jnp.where(wanted, ratios, 0))
         is_short = (ritz.count <= last) & (ritz.count < self.dimension)
         excess = jnp.where(is_short, jnp.maximum(excess, 1e3), excess) + 0 * norm
 
         near = jnp.abs(values[:, None] - values[None]) <= _CLUSTER * allowed[:, None]
         matters = (index < last) & (ratios <= 1) & (scores > lowest + allowed)
+        matters &= not self.distinct
         copies = jnp.max(
             jnp.where(matters, jnp.sum(near & (index < ritz.count)[None], 1), 0)
         )
+
+        bar = norm * jnp.min(jnp.where(matters, (scores + lowest) / 2, jnp.inf))
 
         met, error = excess <= 1, None
         if self.adapts:
@@ -97,4 +106,4 @@ class Goal:
                 lowest + jnp.where(index == last, residuals, 0).sum(), slack
             )
             met &= error <= max(self.rtol, floor)
-        return Verdict(excess, met, copies.astype(int), rank.astype(int), error)
+        return Verdict(excess, met, copies.astype(int), bar, rank.astype(int), error)

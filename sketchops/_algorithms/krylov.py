@@ -7,7 +7,8 @@ the way, as in Golub and Kahan's bidiagonalisation. A full basis shrinks to its 
 Ritz vectors (Wu and Simon, 2000).
 
 A queue of length `lead` can reveal only `lead` copies of a repeated value. When a
-cluster fills it, the iteration starts again with a longer one.
+cluster fills it, the iteration starts again with a longer one. A queue of one is always
+full, so it is followed by a search for copies, and lengthened only if that finds any.
 """
 
 from typing import Any, NamedTuple
@@ -17,20 +18,22 @@ import jax.numpy as jnp
 import lineax as lx
 from jaxtyping import Array, Bool, Float, Inexact, Int, PRNGKeyArray
 
-from .._blocks.basis import append, overlaps, rescaled
+from .._blocks.basis import append, next_seed, noise, overlaps, rescaled, rows_from
 from .._blocks.products import multiply, multiply_adjoint
 from .._blocks.trees import dtype_of
+from .copies import rule_out_copies
 from .goals import Goal, Ritz, Verdict
 
 Count = Int[Array, ""]
+_SPARE = 8  # Ritz vectors past those wanted, which speed the search for copies.
 
 
 class Solution(NamedTuple):
-    """The leading `goal.size` Ritz pairs, with the vectors as columns."""
+    """The leading `goal.size` Ritz pairs, with the vectors as rows."""
 
     values: Float[Array, " k"]
-    u: Inexact[Array, "rows k"]
-    v: Inexact[Array, "columns k"]
+    u: Inexact[Array, "k rows"] | None
+    v: Inexact[Array, "k columns"]
     residuals: Float[Array, " k"]
     verdict: Verdict
     num_products: Count
@@ -59,25 +62,30 @@ def solve(
     capacity = 2 * goal.size + longest + 4 * width + 20
     if min(op.in_size(), op.out_size()) <= capacity:
         return _solve_densely(op, goal)
-    dtype = dtype_of(op.in_structure())
+    dtype, seed = dtype_of(op.in_structure()), jax.random.bits(key, dtype="uint32")
+    checks = width == 1 < longest and not goal.distinct
 
     def step(_: Array, space: _Space) -> _Space:
         v, u, projected, done, lead, steps = space
-        keys = jax.random.split(jax.random.fold_in(key, steps))
-        block = multiply(op, _rows(v, done, width).T).T
+        block = multiply(op, rows_from(v, done, width).T).T
         if u is not None:
-            u = append(u, done, block, keys[0])
-            block = multiply_adjoint(op, _rows(u, done, width).T).T
-        v = append(v, done + lead, block, keys[1])
-        parts = overlaps(_rows(v, done, longest + width), block)
-        projected = jax.lax.dynamic_update_slice(projected, parts, (done, done))
+            u = append(u, done, block, next_seed(seed + 1, steps))
+            block = multiply_adjoint(op, rows_from(u, done, width).T).T
+        v = append(v, done + lead, block, next_seed(seed, steps))
+
+        def record(i: Array, projected: Array) -> Array:
+            parts = overlaps(rows_from(v, done + i * width, width), block)
+            return jax.lax.dynamic_update_slice(
+                projected, parts, (done + i * width, done), allow_negative_indices=False
+            )
+
+        projected = jax.lax.fori_loop(zero, lead // width + 1, record, projected)
         return _Space(v, u, projected, done + width, lead, steps + 1)
 
     def begin(lead: Array, steps: Array) -> _Space:
         def add_random(i: Array, v: Array) -> Array:
-            keys = jax.random.split(jax.random.fold_in(key, ~(steps + i)))
-            draws = jax.random.uniform(keys[0], (width, v.shape[1]), minval=-1)
-            return append(v, i * width, draws.astype(dtype), keys[1])
+            fresh = next_seed(seed + 2, steps + i)
+            return append(v, i * width, noise(fresh, v[:width].shape, dtype), fresh)
 
         v, u, projected = (
             jnp.zeros((capacity, n), dtype)
@@ -116,12 +124,18 @@ def solve(
         space = begin(state[1], state[0].num_products // per_step)
         start = (space, _zeros(ritz_shapes), unknown)
         space, ritz, verdict = jax.lax.while_loop(continues, cycle, start)
-        crowded = is_crowded(space, verdict)
+        steps, crowded = space.steps, is_crowded(space, verdict)
+        rows = ritz.right[:, : goal.size + _SPARE * checks].T @ space.v
+        if checks:
+            doubt = (space.lead == 1) & (verdict.excess <= 1) & ~crowded
+            bar = jnp.where(doubt, verdict.bar, jnp.inf)
+            clear, more = rule_out_copies(
+                op, goal, ritz, rows, bar, next_seed(seed + 3, steps), max_steps - steps
+            )
+            steps, crowded = steps + more, crowded | ~clear
         verdict = verdict._replace(met=verdict.met & ~crowded)
-        solution = _solution(
-            space.u, space.v, ritz, goal, verdict, space.steps * per_step
-        )
-        again = crowded & (space.steps < max_steps)
+        solution = _solution(space.u, rows, ritz, goal, verdict, steps * per_step)
+        again = crowded & (steps < max_steps)
         return solution, jnp.where(again, jnp.minimum(4 * space.lead, longest), 0)
 
     zero, per_step = jnp.zeros((), int), width * (1 if goal.hermitian else 2)
@@ -145,7 +159,7 @@ def _ritz(projected: Array, done: Count, goal: Goal) -> Ritz:
     if goal.hermitian:
         square = jnp.tril(square) + jnp.tril(square, -1).conj().T
     # Padding beyond every true value cannot mix with them, and is easy to find.
-    beyond = 1 + sum(jnp.abs(square).sum(axis).max() for axis in (0, 1))
+    beyond = 1 + jnp.linalg.norm(square)
     square += jnp.diag(jnp.where(index < done, 0, beyond)).astype(square.dtype)
     if goal.hermitian:
         values, right = jnp.linalg.eigh(square)
@@ -179,12 +193,18 @@ def _restart(space: _Space, ritz: Ritz, size: int) -> _Space:
 
 
 def _solution(
-    u: Array | None, v: Array, ritz: Ritz, goal: Goal, verdict: Verdict, products: Count
+    u: Array | None,
+    rows: Array,
+    ritz: Ritz,
+    goal: Goal,
+    verdict: Verdict,
+    products: Count,
 ) -> Solution:
     k = goal.size
-    right = (ritz.right[:, :k].T @ v).T
-    left = right if u is None else (ritz.left[:, :k].T @ u).T
-    return Solution(ritz.values[:k], left, right, ritz.residuals[:k], verdict, products)
+    left = None if u is None else ritz.left[:, :k].T @ u
+    return Solution(
+        ritz.values[:k], left, rows[:k], ritz.residuals[:k], verdict, products
+    )
 
 
 def _solve_densely(op: lx.AbstractLinearOperator, goal: Goal) -> Solution:
@@ -205,11 +225,7 @@ def _solve_densely(op: lx.AbstractLinearOperator, goal: Goal) -> Solution:
     values *= jnp.where(jnp.isfinite(scale), scale, jnp.nan)
     count, k = jnp.asarray(n, int), goal.size
     verdict = goal.judge(Ritz(values, 0 * values, u, v, count))
-    return Solution(values[:k], u[:, :k], v[:, :k], 0 * values[:k], verdict, count)
-
-
-def _rows(basis: Array, start: Array, count: int) -> Array:
-    return jax.lax.dynamic_slice_in_dim(basis, start, count)
+    return Solution(values[:k], u.T[:k], v.T[:k], 0 * values[:k], verdict, count)
 
 
 def _blocks(space: _Space, width: int) -> Array:

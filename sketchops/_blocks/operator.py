@@ -28,6 +28,11 @@ class AbstractBlockOperator(lx.AbstractLinearOperator):
         """How many points the operator is a mean over."""
         return 1
 
+    @property
+    def is_heavy(self) -> bool:
+        """Whether one column keeps the device busy, so that a block saves nothing."""
+        return False
+
     def prepared(self) -> "AbstractBlockOperator":
         """The same operator, having done the work that repeated products share."""
         return self

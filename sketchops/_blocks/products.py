@@ -148,6 +148,15 @@ matmat.register(
 )
 
 
+@matmat.register(lx.MatrixLinearOperator)
+def _(op: lx.MatrixLinearOperator, block: PyTree) -> PyTree:
+    block = conform(block, op.in_structure(), columns=True)
+    # If a caller transposes the result, XLA would transpose the whole matrix instead.
+    return jax.lax.optimization_barrier(
+        jnp.matmul(op.matrix, block, precision="highest")
+    )
+
+
 def prepare(op: lx.AbstractLinearOperator) -> lx.AbstractLinearOperator:
     """Do once whatever work repeated products with `op` would share."""
 
@@ -158,8 +167,16 @@ def prepare(op: lx.AbstractLinearOperator) -> lx.AbstractLinearOperator:
 
 def num_points(op: lx.AbstractLinearOperator) -> int:
     """The size of the largest batch that any part of `op` is a mean over."""
-    parts = filter(_is_ours, jax.tree.leaves(op, is_leaf=_is_ours))
-    return max((part.num_points for part in parts), default=1)
+    return max((part.num_points for part in _our_parts(op)), default=1)
+
+
+def is_heavy(op: lx.AbstractLinearOperator) -> bool:
+    """Whether a block of columns costs `op` as much as the same columns one by one."""
+    return any(part.is_heavy for part in _our_parts(op))
+
+
+def _our_parts(op: lx.AbstractLinearOperator) -> list[AbstractBlockOperator]:
+    return list(filter(_is_ours, jax.tree.leaves(op, is_leaf=_is_ours)))
 
 
 def _is_ours(node: object) -> bool:

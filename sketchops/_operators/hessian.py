@@ -31,6 +31,10 @@ class AbstractCurvatureOperator(AbstractBlockOperator):
     def num_points(self) -> int:
         return self.batch.size
 
+    @property
+    def is_heavy(self) -> bool:
+        return self.batch.is_heavy
+
     def in_structure(self) -> Structure:
         return self.batch.structure()
 

@@ -67,7 +67,8 @@ def test_svd_matches_the_spectrum(values, seed, dtype, wide):
         ((5, -5, -7, 1), 0),
     ],
 )
-def test_degenerate_operators(head, tail, dtype, key):
+@pytest.mark.parametrize("width", [1, 2])
+def test_degenerate_operators(head, tail, width, dtype, key):
     values = np.append(head, np.full(N - len(head), float(tail)))
     for matrix in (
         np.diag(values).astype(dtype),
@@ -75,10 +76,10 @@ def test_degenerate_operators(head, tail, dtype, key):
     ):
         check_eigh(
             matrix,
-            so.eigh(matrix, 4, key=key, which="largest"),
+            so.eigh(matrix, 4, key=key, which="largest", block_size=width),
             np.sort(values)[:-5:-1],
         )
-        result = so.svd(matrix, 4, key=key)
+        result = so.svd(matrix, 4, key=key, block_size=width)
         np.testing.assert_allclose(result.s, np.sort(abs(values))[:-5:-1], atol=1e-5)
         assert_orthonormal(result.u, dtype), assert_orthonormal(result.v, dtype)
 
@@ -90,6 +91,57 @@ def test_degenerate_operators(head, tail, dtype, key):
 def test_signed_order(which, expected, key):
     result = so.eigh(jnp.diag(jnp.array([5.001, -5, -7, 1])), 3, key=key, which=which)
     np.testing.assert_allclose(result.values, expected, rtol=1e-3)
+
+
+@pytest.mark.parametrize(
+    "which, dtype",
+    [("magnitude", "float32"), ("smallest", "float64"), ("svd", "complex64")],
+)
+@given(helpers.seeds, st.integers(0, 4), st.integers(1, 4), st.sampled_from([0, 1e-4]))
+def test_one_vector_finds_every_copy(which, dtype, seed, repeated, copies, split):
+    rng = np.random.default_rng(seed)
+    values = rng.choice([0.7, 0.97]) ** np.arange(N) * rng.choice([-1, 1], N)
+    values[0] = -1
+    values[-copies:] = sorted(values, key=ORDERS.get(which, ORDERS["magnitude"]))[
+        repeated
+    ] * (1 + split * rng.normal(size=copies))
+    scale = 10.0 ** rng.choice([-15, 0, 15])
+    matrix = with_eigenvalues(scale * values, seed, dtype)
+    options = {"key": jax.random.key(seed), "block_size": 1}
+    with helpers.precision(dtype):
+        if which == "svd":
+            found = so.svd(matrix, 6, **options).s / scale
+            np.testing.assert_allclose(found, np.sort(abs(values))[:-7:-1], rtol=2e-3)
+        else:
+            result = so.eigh(matrix, 6, which=which, **options)
+            check_eigh(
+                matrix, result, scale * np.array(sorted(values, key=ORDERS[which])[:6])
+            )
+
+
+def test_distinct_values_need_fewer_products(key):
+    values = 1 / (1.0 + np.arange(300))
+    matrix = with_eigenvalues(values)
+    sure, vouched = (
+        so.eigh(matrix, 6, key=key, block_size=1, distinct=distinct)
+        for distinct in (False, True)
+    )
+    check_eigh(matrix, vouched, values[:6])
+    assert vouched.num_products < sure.num_products < 2 * vouched.num_products
+
+
+def test_repeats_in_a_heavy_hessian(key):
+    """Each scale has three coordinates, and the batch is large enough for one column."""
+    scales = jnp.repeat(0.8 ** jnp.arange(200.0), 3)
+    hessian = so.HessianOperator(
+        lambda x, y: y * scales @ x**2 / 2,
+        jnp.ones(600),
+        jnp.ones(512),
+        in_axes=(None, 0),
+    )
+    assert hessian.is_heavy
+    np.testing.assert_allclose(so.eigh(hessian, 7, key=key).values, scales[:7], 1e-3)
+    assert so.eigh(hessian, key=key, rtol=0.6).rank == 9
 
 
 def test_tiny_operators_are_exact(key):
@@ -118,6 +170,13 @@ def test_restarts_on_a_slowly_decaying_spectrum(key):
     np.testing.assert_allclose(
         so.svd(matrix, 4, key=key, rtol=1e-4).s, values[:4], rtol=1e-4
     )
+
+
+def test_both_ends_of_an_even_spectrum(key):
+    values = np.linspace(1, 0, 300) * np.random.default_rng(0).choice([-1, 1], 300)
+    matrix = with_eigenvalues(values)
+    result = so.eigh(matrix, 4, key=key, max_steps=400)
+    check_eigh(matrix, result, values[:4])
 
 
 @pytest.mark.parametrize("scale", [1e-20, 1e20])
@@ -154,7 +213,7 @@ def test_missing_the_tolerance(key):
     with pytest.raises(eqx.EquinoxRuntimeError, match="max_steps"):
         so.eigh(matrix, 4, key=key, max_steps=3)
     result = so.eigh(matrix, 4, key=key, max_steps=3, throw=False)
-    assert not result.converged and result.num_products == 6
+    assert not result.converged and result.num_products == 12
 
 
 @pytest.mark.parametrize("n", [5, N])
