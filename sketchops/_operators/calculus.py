@@ -57,6 +57,27 @@ def linearise_at_many_points(
     return lambda v: nan_unless_finite(value, hvp(v))
 
 
+def linearise_points(
+    batch: Batch, chunk: PyTree, size: int
+) -> tuple[PyTree, Callable[[PyTree], PyTree]]:
+    """The outputs at each point of a chunk, and the function `v -> J v` for them all."""
+    origin = batch.origin()
+
+    def each(fn: Callable[[Callable], PyTree]) -> PyTree:
+        return jax.vmap(lambda point: fn(batch.at(point)), axis_size=size)(chunk)
+
+    if batch.profile.reverse_only:
+        outputs, pull = jax.vjp(lambda shift: each(lambda f: f(shift)), origin)
+        push = jax.linear_transpose(pull, outputs)
+        return outputs, lambda v: push((v,))[0]
+
+    def tangents(v: PyTree) -> PyTree:  # `v` enters before the map, as above.
+        return each(lambda f: jax.jvp(f, (origin,), (v,)))[::-1]
+
+    _, push, outputs = jax.linearize(tangents, origin, has_aux=True)
+    return outputs, push
+
+
 def third_products(
     batch: Batch, f: Callable[[PyTree], Scalar], u: PyTree, v: PyTree
 ) -> PyTree:
@@ -70,7 +91,7 @@ def third_products(
         _, derivative, value = _linearise(batch, hvp_at, batch.origin())
         return nan_unless_finite(value, derivative(v))
 
-    return over_columns(product, u, v)
+    return over_columns(product, u, v, in_turn=batch.is_heavy)
 
 
 def over_columns(

@@ -11,7 +11,7 @@ from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, PyTree
 
 from .batch import Batch
-from .calculus import nan_unless_finite
+from .calculus import linearise_points, nan_unless_finite
 from .hessian import AbstractLinearisedOperator
 
 
@@ -56,13 +56,8 @@ class GaussNewtonOperator(AbstractLinearisedOperator):
 
     def linearise(self, chunk: PyTree, counted: Array) -> Callable[[PyTree], PyTree]:
         batch = self.batch
-
-        def both(shift: PyTree) -> PyTree:
-            return jax.vmap(lambda p: batch.at(p)(shift), axis_size=len(counted))(chunk)
-
-        # Transposing the pullback gives `J v` even where forward mode is refused.
-        primal, pull = jax.vjp(both, batch.origin())
-        push = jax.linear_transpose(pull, primal)
+        primal, push = linearise_points(batch, chunk, len(counted))
+        pull = jax.linear_transpose(push, batch.origin())
         total = jnp.sum(0 * ravel_pytree(primal)[0])
 
         def share(x: Array) -> Array:
@@ -70,7 +65,7 @@ class GaussNewtonOperator(AbstractLinearisedOperator):
             return jnp.where(mask, x, 0) / batch.size
 
         def product(v: PyTree) -> PyTree:
-            bent = jax.tree.map(share, push((v,))[0][1])
+            bent = jax.tree.map(share, push(v)[1])
             (result,) = pull((bent, jax.tree.map(jnp.zeros_like, bent)))
             return nan_unless_finite(total, result)
 

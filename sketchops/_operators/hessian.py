@@ -159,7 +159,8 @@ class HessianOperator(AbstractLinearisedOperator):
         def second_order(point: PyTree, block: PyTree) -> Expansion:
             f = batch.at(point)
             value, gradient, hvp = linearise_gradient(batch, f, batch.origin())
-            return Expansion(value, gradient, over_columns(hvp, block))
+            products = over_columns(hvp, block, in_turn=batch.is_heavy)
+            return Expansion(value, gradient, products)
 
         if block is None:
             return batch.map(first_order, passes=1)
@@ -246,11 +247,13 @@ class SquaredHessianOperator(AbstractCurvatureOperator):
             for batch, point in zip(self._batches(), points, strict=True)
         ]
         a, b = hvps[0], hvps[-1]
-        if a is b:
-            return over_columns(lambda v: a(a(v)), block)
-        return over_columns(
-            lambda v: jax.tree.map(lambda p, q: (p + q) / 2, a(b(v)), b(a(v))), block
-        )
+
+        def square(v: PyTree) -> PyTree:
+            if a is b:
+                return a(a(v))
+            return jax.tree.map(lambda p, q: (p + q) / 2, a(b(v)), b(a(v)))
+
+        return over_columns(square, block, in_turn=self.batch.is_heavy)
 
 
 def _with_new_keys(batch: Batch) -> Batch | None:
