@@ -59,6 +59,14 @@ class Checkpoint:
         leaves = [arrays[str(i)] for i in range(len(arrays))]
         return eqx.combine(jax.tree.structure(dynamic).unflatten(leaves), static)
 
+    def settle(self, name: str, arrays: dict[str, Any]) -> dict[str, Any]:
+        """The arrays that the first run gave under this name."""
+        if self._path(name).exists():
+            return files.read(self._path(name), "checkpoint")[1]
+        if self.writes:
+            files.write(self._path(name), "checkpoint", arrays, {})
+        return arrays
+
     def _path(self, name: str) -> pathlib.Path:
         return self.folder / f"{name}.safetensors"
 

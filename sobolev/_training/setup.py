@@ -1,5 +1,6 @@
 """Checking `train`'s arguments before any work, and building its first surrogate."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -17,6 +18,7 @@ from .._support.checkpoint import Checkpoint
 from .._support.checks import check_count, float_dtype
 from .._support.devices import Devices
 from .._support.files import PathLike
+from .._surrogate.frame import Frame
 from .._surrogate.models import default_network
 from .._surrogate.queries import Core
 from .._surrogate.surrogate import Surrogate
@@ -143,6 +145,7 @@ def untrained(
     coordinates: Coordinates | None,
     previous: Surrogate | None,
     seed: list[int],
+    checkpoint: Checkpoint | None,
 ) -> Surrogate:
     if previous is not None:
         model, frame = previous.model, jax.device_get(previous.core.frame)
@@ -150,6 +153,9 @@ def untrained(
         frame = fit_frame(
             dataset, coordinates or (Coordinates() if model is None else STANDARDISED)
         )
+    if checkpoint is not None:
+        # Another machine may turn or flip an axis, and the saved weights would not fit.
+        frame = Frame(**checkpoint.settle("frame", dataclasses.asdict(frame)))
     if model is None:
         rng = np.random.default_rng([*seed, 5])
         model = default_network(len(frame.projection), dataset.shape[1], rng)

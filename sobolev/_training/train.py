@@ -19,6 +19,7 @@ from .._sources.reference import Reference
 from .._support import checks
 from .._support.devices import Devices
 from .._support.files import PathLike
+from .._support.keys import seed_of
 from .._surrogate.surrogate import Surrogate
 from ..directions import AbstractRule
 from . import setup
@@ -109,8 +110,8 @@ def train(
         if audit:
             check_gradients(dataset)
 
-    seed = checks.seed_of(key)
-    surrogate = setup.untrained(dataset, model, coordinates, previous, seed)
+    seed = seed_of(key)
+    surrogate = setup.untrained(dataset, model, coordinates, previous, seed, store)
     feed = Feed(
         dataset, surrogate.core.frame, seed, batch_size=batch_size,
         validation=validation, labeller=labeller, resample=int(resample),

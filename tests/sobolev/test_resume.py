@@ -1,12 +1,14 @@
 """Real processes that are killed, and resume from their checkpoints."""
 
 import pathlib
+import shutil
 import signal
 import socket
 import subprocess
 import sys
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
@@ -68,6 +70,30 @@ def test_two_processes_fail_together_and_resume(tmp_path):
     a, b, c = result(whole)["x"].T
     exact = np.stack([b * np.cos(a * b), a * np.cos(a * b), 3 * c**2], axis=1)
     assert relative(result(whole)["gradient"], exact) < 0.01
+
+
+def test_a_version_1_checkpoint_resumes(tmp_path):
+    """The folder was stopped after 400 of its 1,000 steps."""
+    shutil.copytree(JOB.parent / "fixtures/checkpoint-v1", tmp_path, dirs_exist_ok=True)
+    labels = {path: path.stat().st_mtime_ns for path in tmp_path.glob("labels*")}
+    reference = sobolev.Reference(
+        lambda x: jnp.sin(x[0] - x[1]), sobolev.Uniform([0, 0], 2)
+    )
+    fit = train(reference, samples=64, checkpoint=tmp_path)
+    assert labels == {
+        path: path.stat().st_mtime_ns for path in tmp_path.glob("labels*")
+    }
+    assert fit.history.seconds[0] == pytest.approx(3.361494)
+    x = fit.dataset.x
+    assert relative(fit.surrogate.gradient(x)[:, 0], np.cos(x[:, 0] - x[:, 1])) < 0.01
+
+
+def test_resuming_where_eigenvectors_have_other_signs(tmp_path, monkeypatch):
+    data, eigh = sobolev.Dataset(*table()), np.linalg.eigh
+    first = train(data, checkpoint=tmp_path).surrogate
+    monkeypatch.setattr(np.linalg, "eigh", lambda a: (eigh(a)[0], -eigh(a)[1]))
+    second = train(data, checkpoint=tmp_path).surrogate
+    np.testing.assert_array_equal(second.gradient(data.x), first.gradient(data.x))
 
 
 def test_other_settings_are_refused_and_nothing_is_overwritten(tmp_path):
