@@ -8,7 +8,7 @@ from ._algorithms.results import SVD, Eigh
 from ._algorithms.single_pass import SinglePassSketch, single_pass
 from ._algorithms.tensor import TensorSketch, tensor_sketch
 from ._blocks.dense import dominant_columns, orthonormalise
-from ._blocks.products import contract, matmat, symmetric_pairs
+from ._blocks.products import contract, matmat, symmetric_pairs, unpack_pairs
 from ._blocks.scipy_view import as_scipy
 from ._operators.gauss_newton import GaussNewtonOperator
 from ._operators.hessian import Expansion, HessianOperator, SquaredHessianOperator
@@ -38,4 +38,5 @@ __all__ = [
     "svd",
     "symmetric_pairs",
     "tensor_sketch",
+    "unpack_pairs",
 ]

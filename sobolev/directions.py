@@ -21,7 +21,8 @@ from jaxtyping import Array, Float, PRNGKeyArray
 import sketchops as so
 
 from ._sources.derivatives import Curvature
-from ._support.checks import check_count, draw_key, seed_of
+from ._support.checks import check_count
+from ._support.keys import draw_key, seed_of
 
 __all__ = [
     "AbstractRule",

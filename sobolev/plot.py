@@ -21,6 +21,7 @@ from ._sources.derivatives import Curvature
 from ._sources.distributions import draw
 from ._sources.reference import Reference
 from ._support import checks
+from ._support.keys import draw_key_data, seed_of
 from ._surrogate.surrogate import Surrogate
 from ._training.fit import Fit, History
 
@@ -129,9 +130,9 @@ def spectrum(
     and `RandSVD` and `Streaming` will miss it.
     """
     checks.check_count("output", output, 0, len(reference.output_names) - 1)
-    rng, rank = np.random.default_rng(checks.seed_of(key)), min(rank, reference.dim)
+    rng, rank = np.random.default_rng(seed_of(key)), min(rank, reference.dim)
     points = draw(reference.inputs, key, checks.check_count("samples", samples, 2))
-    arrays = (points.std(0), output, points, checks.draw_key_data(rng, samples))
+    arrays = (points.std(0), output, points, draw_key_data(rng, samples))
     curvature = Curvature(reference.function, *jax.device_put(arrays))
     mean, square = (
         np.asarray(so.eigh(op, rank, key=key, rtol=1e-2).values)

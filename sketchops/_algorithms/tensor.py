@@ -4,11 +4,16 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import lineax as lx
-import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
 from .._blocks.dense import dominant_columns, orthonormalise
-from .._blocks.products import OperatorLike, as_unfolding, contract, symmetric_pairs
+from .._blocks.products import (
+    OperatorLike,
+    as_unfolding,
+    contract,
+    symmetric_pairs,
+    unpack_pairs,
+)
 from .._blocks.trees import conform, dtype_of, flatten, unflatten
 from .checks import NOT_FINITE, all_finite, check_count, require
 from .derivatives import differentiable_as, frozen
@@ -67,15 +72,8 @@ def _pair_slices(op: lx.AbstractLinearOperator, basis: Array) -> Array:
     return _slices(op, basis[:, i], basis[:, j])
 
 
-def _unpack(pairs: Float[Array, "m pairs"], k: int) -> Float[Array, "m k k"]:
-    i, j, _ = symmetric_pairs(k)
-    index = np.zeros((k, k), int)
-    index[i, j] = index[j, i] = np.arange(len(i))
-    return pairs[:, index]
-
-
 def _core(op: lx.AbstractLinearOperator, basis: Array) -> Array:
-    return _unpack(basis.T @ _pair_slices(op, basis), basis.shape[1])
+    return unpack_pairs(basis.T @ _pair_slices(op, basis))
 
 
 @eqx.filter_jit
@@ -111,7 +109,7 @@ def _tensor_sketch(
     (basis, slices), _ = jax.lax.scan(refine, start, length=rounds)
 
     # Truncate by the higher-order SVD of the small core, which costs no products.
-    core = _unpack(basis.T @ slices, width)
+    core = unpack_pairs(basis.T @ slices)
     rotation = dominant_columns(core.reshape(width, -1), rank)
     core = jnp.einsum("ijk,ia,jb,kc->abc", core, rotation, rotation, rotation)
     vectors = basis @ rotation

@@ -208,3 +208,11 @@ def symmetric_pairs(k: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """
     i, j = np.triu_indices(k)
     return i, j, np.where(i == j, 1.0, math.sqrt(2))
+
+
+def unpack_pairs(packed: Inexact[Array, "*rest pairs"]) -> Inexact[Array, "*rest k k"]:
+    """The symmetric matrices whose entries at `symmetric_pairs` are the last axis."""
+    k = math.isqrt(2 * packed.shape[-1])
+    (i, j, _), index = symmetric_pairs(k), np.zeros((k, k), int)
+    index[i, j] = index[j, i] = np.arange(len(i))
+    return packed[..., index]

@@ -13,6 +13,7 @@ from .._sources.derivatives import differentiate
 from .._sources.distributions import draw
 from .._sources.reference import Reference
 from .._support import checks
+from .._support.keys import draw_key, seed_of
 from .._surrogate.surrogate import Surrogate, dispatcher
 from . import truth
 from .report import Errors, Report
@@ -80,8 +81,8 @@ class Examiner:
             return
         if key is None:
             raise ValueError("Pass `key`, to draw the reference's test points.")
-        self.seed = [*checks.seed_of(key), 6]
-        key = checks.draw_key(np.random.default_rng(self.seed))
+        self.seed = [*seed_of(key), 6]
+        key = draw_key(np.random.default_rng(self.seed))
         self.points = draw(
             source.test_inputs, key, checks.check_count("samples", samples, 2)
         )

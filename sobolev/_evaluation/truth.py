@@ -9,7 +9,8 @@ import sketchops as so
 from .._sources.dataset import Dataset
 from .._sources.derivatives import differentiate
 from .._sources.reference import Function
-from .._support.checks import draw_key_data
+from .._support.devices import padded
+from .._support.keys import draw_key_data
 
 CHUNK = 128
 _MAX_EXACT_COLUMNS, _PROBES = 32, 8
@@ -38,7 +39,7 @@ def of_function(
     function: Function, points: np.ndarray, order: int, rng: np.random.Generator
 ) -> Truth:
     size, d = points.shape
-    points = np.resize(points, (CHUNK, d))
+    points = padded(points, CHUNK)
     blocks, weights = [], [np.ones(1)] * min(order + 1, 2)
     for n in range(2, order + 1):
         if is_probed(n, d):
@@ -72,7 +73,7 @@ def of_function(
 
 def of_dataset(dataset: Dataset, start: int, dtype: np.dtype) -> Truth:
     rows = np.arange(start, min(start + CHUNK, len(dataset)))
-    part, (_, m, d) = dataset[np.resize(rows, CHUNK)], dataset.shape
+    part, (_, m, d) = dataset[padded(rows, CHUNK)], dataset.shape
     labels = [part.y.reshape(CHUNK, m)]
     labels += [part.gradient.reshape(CHUNK, m, d)] if part.order else []
     blocks, weights = [], [np.ones(1)] * len(labels)
@@ -104,10 +105,7 @@ def captured_energy(
     Each point takes one of the sets of directions. Probes outside them estimate the
     energy that is missed, and two keys keep Monte Carlo noise out of the squares.
     """
-    points, (groups, m, d, k) = (
-        np.resize(points, (CHUNK, points.shape[1])),
-        directions.shape,
-    )
+    points, (groups, m, d, k) = padded(points, CHUNK), directions.shape
     basis = directions[np.arange(CHUNK) % groups] / scale[:, None]
     basis, strength, _ = np.linalg.svd(basis, full_matrices=False)
     basis *= strength[:, :, None] > 1e-6 * strength.max()

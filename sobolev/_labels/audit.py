@@ -10,6 +10,7 @@ from .._sources.derivatives import differentiate
 from .._sources.distributions import Distribution, draw
 from .._sources.reference import Function, Reference
 from .._support import checks
+from .._support.keys import draw_key, draw_key_data, seed_of
 
 DEFAULT_ORDER = 2
 _SEGMENTS, _HALVINGS = 64, 12
@@ -85,9 +86,9 @@ def audit_function(
 ) -> Audit:
     if order == 0:
         return Audit(0)
-    rng = np.random.default_rng([*checks.seed_of(key), 3])
-    start, step = _segments(draw(inputs, checks.draw_key(rng), 1024), rng)
-    keys, dtype = checks.draw_key_data(rng, _SEGMENTS), checks.float_dtype()
+    rng = np.random.default_rng([*seed_of(key), 3])
+    start, step = _segments(draw(inputs, draw_key(rng), 1024), rng)
+    keys, dtype = draw_key_data(rng, _SEGMENTS), checks.float_dtype()
     blocks = [step[:, None, :, None].astype(dtype)] * (0, 0, 1, 3)[order]
 
     def along(t: np.ndarray) -> Float[np.ndarray, "orders segments outputs"]:

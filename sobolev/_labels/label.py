@@ -14,6 +14,7 @@ from .._support import checks
 from .._support.checkpoint import Checkpoint, digest
 from .._support.devices import Devices
 from .._support.files import PathLike
+from .._support.keys import draw_key, draw_key_data, seed_of
 from ..directions import AbstractRule
 from .audit import sound_order
 from .labeller import DEFAULT_SAMPLES, Labeller
@@ -57,10 +58,10 @@ def fingerprint(
 ) -> dict[str, Any]:
     """What a checkpoint must share with a run. A function is known by its values."""
     found = {name: digest(value) for name, value in settings.items()}
-    found |= {"key": checks.seed_of(key), "dtype": checks.float_dtype()}
+    found |= {"key": seed_of(key), "dtype": checks.float_dtype()}
     if isinstance(source, Dataset):
         return found | {"dataset": digest(source)}
     rng = np.random.default_rng(0)
-    points = draw(source.inputs, checks.draw_key(rng), 32)
-    values = differentiate(source.function, points, checks.draw_key_data(rng, 32), 0)[0]
+    points = draw(source.inputs, draw_key(rng), 32)
+    values = differentiate(source.function, points, draw_key_data(rng, 32), 0)[0]
     return found | {"inputs": points, "function": np.asarray(values)}

@@ -18,7 +18,8 @@ from .._sources.distributions import draw
 from .._sources.reference import Function, Reference
 from .._support import checks
 from .._support.checkpoint import Checkpoint
-from .._support.devices import AXIS, Devices, to_host
+from .._support.devices import AXIS, Devices, padded, to_host
+from .._support.keys import as_key, draw_key, draw_key_data, seed_of
 from ..directions import AbstractRule, Auto, Full, Selection
 
 ORDER_NAMES = ("value", "gradient", "Hessian", "third derivative")
@@ -73,7 +74,7 @@ class Labeller:
                 f"rank=3)`, but got {directions!r}."
             )
         self.reference, self.devices = reference, devices
-        self.seed = seed = checks.seed_of(key)
+        self.seed = seed = seed_of(key)
         self.progress, self.checkpoint = progress, checkpoint
         samples = DEFAULT_SAMPLES if samples is None else samples
         self.samples = checks.check_count("samples", samples, 1)
@@ -84,7 +85,8 @@ class Labeller:
         self.groups_at_once = 1
 
         rng = np.random.default_rng([*seed, 0, 1])
-        points = self._draw(0)[0][:4096]
+        self.first_points = self._draw(0)
+        points = self.first_points[:4096]
         std = (points - points[0]).std(0)
         self.scale = np.where(std > 0, std, 1).astype(points.dtype)
         self.rule, self.state = None, None
@@ -93,12 +95,13 @@ class Labeller:
 
     def __call__(self, index: int = 0) -> Dataset:
         """Draw and label the set of points with this index."""
-        points, rng = self._draw(index)
+        points = self._draw(index) if index else self.first_points
+        rng = self._stream(index)[1]
         groups = -(-self.samples // self.batch_size)
         shape = (groups, self.batch_size)
-        grouped = np.resize(points, (*shape, self.reference.dim))
-        point_keys = checks.draw_key_data(rng, *shape, 2)
-        group_keys = checks.draw_key_data(rng, groups, 2)
+        grouped = padded(points, groups * self.batch_size).reshape(*shape, -1)
+        point_keys = draw_key_data(rng, *shape, 2)
+        group_keys = draw_key_data(rng, groups, 2)
         show = self.progress if index == 0 else False
         stored, done, store = None, 0, self.checkpoint if index == 0 else None
         with self.devices.progress_bar(show, "Labelling", groups, "batch") as bar:
@@ -124,19 +127,23 @@ class Labeller:
         assert stored is not None
         return self._assemble(points, *stored)
 
-    def _draw(self, index: int) -> tuple[np.ndarray, np.random.Generator]:
+    def _draw(self, index: int) -> np.ndarray:
+        return draw(self.reference.inputs, as_key(self._stream(index)[0]), self.samples)
+
+    def _stream(self, index: int) -> tuple[np.ndarray, np.random.Generator]:
+        """The key of a set's points, and the source of its other keys."""
         rng = np.random.default_rng([*self.seed, index, 2])
-        return draw(self.reference.inputs, checks.draw_key(rng), self.samples), rng
+        return draw_key_data(rng), rng
 
     def _plan(self, rule: AbstractRule, points: np.ndarray, rng: Any) -> None:
         function = self.reference.function
         pilot = jax.device_put(points[:_PILOT_POINTS])
-        keys = jax.device_put(checks.draw_key_data(rng, len(pilot)))
+        keys = jax.device_put(draw_key_data(rng, len(pilot)))
         pilots = [
             Curvature(function, jax.device_put(self.scale), j, pilot, keys)
             for j in map(jax.device_put, np.arange(function.outputs, dtype=np.int32))
         ]
-        self.rule = to_host(rule.plan(pilots, key := checks.draw_key(rng)))
+        self.rule = to_host(rule.plan(pilots, key := draw_key(rng)))
         d = self.reference.dim
         rank = d if isinstance(self.rule, Full) else min(d, 8)  # A guess, at worst.
         rank = checks.check_count("rank", getattr(self.rule, "rank", rank), 1, d)
@@ -166,9 +173,7 @@ class Labeller:
             np.clip(_CALL_ENTRIES // (self.entries * self.batch_size), 1, 64)
         )
         count = min(self.groups_at_once, capacity, len(arrays[0]))
-        points, point_keys, group_keys = (
-            np.resize(x[:capacity], (capacity, *x.shape[1:])) for x in arrays
-        )
+        points, point_keys, group_keys = (padded(x, capacity) for x in arrays)
         devices, start = self.devices, time.perf_counter()
         shared = (
             self.reference.function,
@@ -254,7 +259,7 @@ def _label_groups(
             )
             directions, blocks = [], []
             if rule is not None:
-                keys = jax.random.wrap_key_data(group_keys[i], impl="threefry2x32")
+                keys = as_key(group_keys[i])
                 v, state = rule.select(seen, state, keys[0])
                 directions = blocks = [_checked(v, scale)]
                 if order == 3:

@@ -11,6 +11,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray, UInt32
 import sketchops as so
 
 from .._support.devices import Stored
+from .._support.keys import as_key
 from .reference import Function
 
 
@@ -47,9 +48,7 @@ class Curvature(eqx.Module):
         self.f, self.points = _Shifted(function, scale, output), jnp.asarray(points)
         self.keys = None
         if function.stochastic and key_data is not None:
-            self.keys = jax.random.wrap_key_data(
-                jnp.asarray(key_data), impl="threefry2x32"
-            )
+            self.keys = as_key(key_data)
 
     @property
     def dim(self) -> int:

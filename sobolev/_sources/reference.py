@@ -9,7 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from .._support.checks import draw_key, float_dtype, resolves
+from .._support.checks import float_dtype, resolves
+from .._support.keys import draw_key
 from .distributions import Distribution, Empirical, Normal, Uniform
 from .tables import as_numbers, check_names
 

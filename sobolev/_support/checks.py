@@ -2,7 +2,6 @@
 
 import jax
 import numpy as np
-from jaxtyping import PRNGKeyArray
 
 MAX_LABEL_BYTES = 2**33
 
@@ -38,21 +37,6 @@ def float_dtype() -> np.dtype:
 def resolves(mean: np.ndarray, std: np.ndarray, dtype: np.dtype) -> np.ndarray:
     """Whether a dtype has a thousand steps across each input's deviation, if any."""
     return (std == 0) | (std >= 1000 * float(np.finfo(dtype).eps) * np.abs(mean))
-
-
-def seed_of(key: PRNGKeyArray) -> list[int]:
-    """A key as a NumPy seed. Drawing on the host spares a compilation per shape."""
-    return np.asarray(jax.random.key_data(key)).tolist()
-
-
-def draw_key(rng: np.random.Generator) -> PRNGKeyArray:
-    return jax.random.wrap_key_data(
-        jax.device_put(draw_key_data(rng)), impl="threefry2x32"
-    )
-
-
-def draw_key_data(rng: np.random.Generator, *shape: int) -> np.ndarray:
-    return rng.integers(2**32, size=(*shape, 2), dtype=np.uint32)
 
 
 def format_point(x: np.ndarray) -> str:

@@ -93,6 +93,13 @@ def aligned_empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     return raw[-raw.ctypes.data % 64 :][:size].view(dtype).reshape(shape)
 
 
+def padded(rows: np.ndarray, count: int) -> np.ndarray:
+    """The first `count` rows, repeated if there are fewer, for a compiled shape."""
+    if len(rows) >= count:
+        return rows[:count]
+    return np.resize(rows, (count, *rows.shape[1:]))
+
+
 def to_host(tree: PyTree) -> PyTree:
     """NumPy views of replicated arrays. The wait for them answers Ctrl-C."""
     tree = jax.block_until_ready(tree)

@@ -12,9 +12,11 @@ from jax.core import Tracer
 
 from .._sources.tables import as_numbers, column_names, in_order
 from .._support.checks import check_size
+from .._support.devices import aligned_empty, padded
 from .queries import Core, Query, answer
 
-# A batch is cut into tiles of these sizes, the last of which is padded.
+# A batch is cut into tiles of these sizes, the last of which is padded, so that a new
+# size compiles nothing. A power of two in their range runs whole, and stays on its device.
 _TILES = (16, 128, 1024, 8192)
 _TILE_ENTRIES = 2**23
 
@@ -41,6 +43,7 @@ class Dispatcher:
             return self._for_one_point(query, False)(x)
         x = self.read("x", x)
         is_centred = isinstance(x, np.ndarray) and not self.is_traced
+        is_centred = is_centred and x.dtype != self.dtype
         inputs = [self.centre(x) if is_centred else x]
         if v is not None:
             inputs = self._with_directions(inputs[0], self.read("v", v))
@@ -50,13 +53,21 @@ class Dispatcher:
             return self._for_one_point(query, is_centred)(*inputs)
         if traced:
             return self.run(query, is_centred, self.leaves, *inputs)
+        n, d = inputs[0].shape
+        entries = self.outputs * d ** max(query.orders, default=1)
+        check_size("The result", n * entries, "Ask for fewer points at a time.")
+        largest = max(_TILE_ENTRIES // entries, 1)
+        run = functools.partial(self.run, query, is_centred, self.leaves)
         with jax.ensure_compile_time_eval():
-            return self._in_tiles(query, is_centred, [np.asarray(a) for a in inputs])
+            if _TILES[0] <= n <= min(largest, _TILES[-1]) and n.bit_count() == 1:
+                return run(*inputs)
+            return _in_tiles(run, [np.asarray(a) for a in inputs], largest)
 
     def centre(self, x: np.ndarray) -> np.ndarray:
         """Subtract the offset in float64, before float32 loses the difference."""
         offset = self.offset if x.ndim == 1 else self.offset[None]
-        return (x - offset).astype(self.dtype)
+        out = (np.empty if x.ndim == 1 else aligned_empty)(x.shape, self.dtype)
+        return np.subtract(x, offset, out=out, casting="same_kind")
 
     def read(self, name: str, x: Any) -> Any:
         """Points as `(d,)` or `(n, d)`. Data frames and dicts are matched by name."""
@@ -105,27 +116,28 @@ class Dispatcher:
                 f"`v` must be {self.point} or {x.shape}, but got {v.shape}."
             )
         xp = jnp if isinstance(v, Tracer) else np
-        return [x, xp.broadcast_to(v, x.shape)]
+        return [x, v if v.shape == x.shape else xp.broadcast_to(v, x.shape)]
 
-    def _in_tiles(self, query: Query, is_centred: bool, inputs: list) -> list:
-        n, d = inputs[0].shape
-        entries = self.outputs * d ** max(query.orders, default=1)
-        check_size("The result", n * entries, "Ask for fewer points at a time.")
-        largest = max(_TILE_ENTRIES // entries, 1)
-        sizes = [size for size in _TILES if size <= largest] or [largest]
-        tiles, start = [], 0
-        while start < n or not tiles:
-            size = max((s for s in sizes if s <= 2 * (n - start)), default=sizes[0])
-            parts = [a[start : start + size] for a in inputs]
-            if start + size > n:
-                parts = [np.resize(a, (size, d)) for a in parts]
-            tiles.append(self.run(query, is_centred, self.leaves, *parts))
-            start += size
-        if len(tiles) == 1 and start == n:
-            return tiles[0]
-        # Slicing or joining JAX arrays would compile once for each batch size.
-        joined = (np.concatenate(parts)[:n] for parts in zip(*tiles, strict=True))
-        return jax.device_put(list(joined), may_alias=True)
+
+def _in_tiles(run: Callable, inputs: list[np.ndarray], largest: int) -> list:
+    n = len(inputs[0])
+    sizes = [size for size in _TILES if size <= largest] or [largest]
+    tiles, start = [], 0
+    while start < n or not tiles:
+        size = max((s for s in sizes if s <= 2 * (n - start)), default=sizes[0])
+        tiles.append(run(*(padded(a[start:], size) for a in inputs)))
+        start += size
+    # Slicing or joining JAX arrays would compile once for each batch size.
+    joined = [_joined(parts)[:n] for parts in zip(*tiles, strict=True)]
+    return jax.device_put(joined, may_alias=True)
+
+
+def _joined(parts: tuple) -> np.ndarray:
+    first = np.asarray(parts[0])
+    if len(parts) == 1:
+        return first
+    out = aligned_empty((sum(map(len, parts)), *first.shape[1:]), first.dtype)
+    return np.concatenate(parts, out=out)
 
 
 @functools.lru_cache(maxsize=32)

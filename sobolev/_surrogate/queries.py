@@ -7,7 +7,6 @@ from typing import NamedTuple
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, Float
 
 import sketchops as so
@@ -49,16 +48,27 @@ class Query(NamedTuple):
 @jax.default_matmul_precision("highest")
 def answer(core: Core, query: Query, centred: Float[Array, "n d"], *v: Array) -> list:
     """The results, with the axes point, output, inputs. One output has no axis."""
-    u, found = core.frame.standardise(centred), []
-    if query.orders:
-        frame, parts = _network_derivatives(core, u, max(query.orders))
-        found = [frame.restore(u, order, parts[order]) for order in query.orders]
+    found = _derivatives(core, query.orders, centred) if query.orders else []
     if query.product:
-        block = v[0][:, None, :, None]
-        found.append(differentiate(core.function, centred, None, 2, block)[2][..., 0])
+        found.append(_product(core, centred, *v))
     if len(core.frame.value_scale) == 1:
         found = [x.squeeze(1) for x in found]
-    return [*found, core.domain.contains(u)] if query.inside else found
+    if query.inside:
+        found.append(core.domain.contains(core.frame.standardise(centred)))
+    return found
+
+
+def _derivatives(core: Core, orders: tuple[int, ...], centred: Array) -> list[Array]:
+    u = core.frame.standardise(centred)
+    frame, parts = _network_derivatives(core, u, max(orders))
+    return [frame.restore(u, order, parts[order]) for order in orders]
+
+
+def _product(core: Core, centred: Array, v: Array) -> Float[Array, "n m d"]:
+    if mlp.layers_of(core.model) is None:
+        block = v[:, None, :, None]
+        return differentiate(core.function, centred, None, 2, block)[2][..., 0]
+    return jax.jvp(lambda x: _derivatives(core, (1,), x)[0], (centred,), (v,))[1]
 
 
 def _network_derivatives(
@@ -78,7 +88,7 @@ def _network_derivatives(
     size = min(
         max(_TANGENT_ENTRIES // (len(layers.biases[0]) * r ** (order > 1)), 16), 1024
     )
-    if not isinstance(n, int) or n <= size:
+    if not isinstance(n, int) or n <= size or order < 2:
         return frame, mlp.dense(layers, z, order)
     count = -(-n // size)
     size = -(-n // count)
@@ -95,7 +105,5 @@ def _of_any_model(core: Core, z: Float[Array, "n r"], order: int) -> list[Array]
     function = Function(core.model, False, len(core.frame.value_scale))
     parts = differentiate(function, z, None, order, *blocks)
     if order == 3:
-        index = np.zeros((r, r), int)
-        index[i, j] = index[j, i] = np.arange(len(i))
-        parts[3] = parts[3][..., index]
+        parts[3] = so.unpack_pairs(parts[3])
     return parts

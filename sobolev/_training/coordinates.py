@@ -9,7 +9,8 @@ import numpy as np
 import sketchops as so
 
 from .._sources.dataset import Dataset
-from .._support.checks import draw_key, float_dtype
+from .._support.checks import float_dtype
+from .._support.keys import draw_key
 from .._surrogate.frame import Domain, Frame
 
 _SAMPLE_ROWS, _CHUNK_ENTRIES = 8192, 2**22

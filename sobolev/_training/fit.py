@@ -10,7 +10,7 @@ from .._labels.labeller import ORDER_NAMES
 from .._sources.dataset import Dataset
 from .._sources.derivatives import differentiate
 from .._sources.reference import Reference
-from .._support.checks import draw_key_data
+from .._support.keys import draw_key_data
 from .._surrogate.frame import Frame
 from .._surrogate.surrogate import Surrogate
 from .rows import make_rows

@@ -16,7 +16,7 @@ from .._evaluation.evaluate import Examiner
 from .._learning.balance import AbstractBalance
 from .._support.checkpoint import Checkpoint
 from .._support.checks import SobolevWarning
-from .._support.devices import AXIS, Devices, to_host
+from .._support.devices import AXIS, Devices, padded, to_host
 from .._surrogate.surrogate import Surrogate
 from .feed import Feed
 from .fit import History
@@ -222,7 +222,7 @@ class Run:
 
     def _advance(self, carry: Carry, rows: Any, *arrays: np.ndarray) -> tuple:
         count = len(arrays[0])
-        rates, *drawn = (np.resize(a, (self.capacity, *a.shape[1:])) for a in arrays)
+        rates, *drawn = (padded(a, self.capacity) for a in arrays)
         with self.devices.active():
             carry, *results = advance(
                 self.learner,
