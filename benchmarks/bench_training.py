@@ -22,12 +22,15 @@ def compare(problem, order, benchmark, **options):
     """Seconds of compilation and of a whole run: ours, and then the baseline's."""
     variant, reference = "third order" if order == 3 else "RandSVD", problem.reference
 
+    baseline = Baseline(reference, problem.rank, problem.oversample, order)
+    options |= {"model": baseline.initial, "audit": False}
+
     def ours():
-        return problem.protocol(variant, audit=False, **options).errors
+        return problem.protocol(variant, **options).errors
 
     jax.clear_caches()
     cold = seconds(ours)
-    baseline = Baseline(reference, problem.rank, problem.oversample, order)
+    jax.clear_caches()
     compiling, theirs = baseline.times(0.0)[0], []
     benchmark.pedantic(
         ours,

@@ -55,7 +55,7 @@ class Problem:
     def instance(self, seed):
         """Errors vary tenfold from one random basket to another, so each seed has its own."""
         is_basket = getattr(self.build, "func", self.build) is problems.bachelier
-        return self.build(seed=seed) if is_basket else self.reference
+        return self.build(seed=seed) if is_basket and seed else self.reference
 
     def variants(self):
         k, p = self.rank, self.oversample
@@ -81,7 +81,7 @@ class Problem:
             "batch_size": BATCH_SIZE,
             "steps": BATCHES * self.epochs,
             "validation": 0.0,
-            "model": _network(reference.dim, key),
+            "model": options.get("model") or _network(reference.dim, key),
             "optimizer": ADAM,
             "balance": sobolev.StaticWeights(),
             "progress": False,

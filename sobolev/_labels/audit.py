@@ -13,7 +13,7 @@ from .._support import checks
 from .._support.keys import draw_key, draw_key_data, seed_of
 
 DEFAULT_ORDER = 2
-_SEGMENTS, _HALVINGS = 64, 12
+_POINTS, _SEGMENTS, _HALVINGS = 1024, 64, 12
 _FAULTS = ("a jump", "a kink", "a jump in its second derivative")
 
 
@@ -63,13 +63,21 @@ def audit(reference: Reference, *, key: PRNGKeyArray, order: int = 3) -> Audit:
 
 
 def sound_order(
-    reference: Reference, key: PRNGKeyArray, order: int | None, check: bool
+    reference: Reference,
+    key: PRNGKeyArray,
+    order: int | None,
+    samples: int,
+    check: bool,
 ) -> int:
     """The order to label at. If it is not sound, warn, or raise if it was asked for."""
     wanted = (
         DEFAULT_ORDER if order is None else checks.check_count("order", order, 0, 3)
     )
-    found = audit(reference, key=key, order=wanted) if check else Audit(wanted)
+    found = Audit(wanted)
+    if check:
+        # Drawing as many points as labelling will lets both use one compiled sampler.
+        draws = samples if _POINTS < samples <= 8 * _POINTS else _POINTS
+        found = audit_function(reference.function, reference.inputs, key, wanted, draws)
     if found.order < wanted and order is not None:
         raise ValueError(
             f"{found} Or pass `order={found.order}`, or `audit=False` to use the "
@@ -82,12 +90,16 @@ def sound_order(
 
 
 def audit_function(
-    function: Function, inputs: Distribution, key: PRNGKeyArray, order: int
+    function: Function,
+    inputs: Distribution,
+    key: PRNGKeyArray,
+    order: int,
+    draws: int = _POINTS,
 ) -> Audit:
     if order == 0:
         return Audit(0)
     rng = np.random.default_rng([*seed_of(key), 3])
-    start, step = _segments(draw(inputs, draw_key(rng), 1024), rng)
+    start, step = _segments(draw(inputs, draw_key(rng), draws)[:_POINTS], rng)
     keys, dtype = draw_key_data(rng, _SEGMENTS), checks.float_dtype()
     blocks = [step[:, None, :, None].astype(dtype)] * (0, 0, 1, 3)[order]
 

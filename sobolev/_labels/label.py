@@ -38,9 +38,10 @@ def label(
     The arguments are those of `train`, which makes the same labels from the same key.
     """
     devices = Devices.of(mesh)
+    samples = checks.check_count("samples", samples, 1)
     settings: dict[str, Any] = {
         "samples": samples,
-        "order": sound_order(reference, key, order, audit),
+        "order": sound_order(reference, key, order, samples, audit),
         "directions": directions,
         "batch_size": batch_size,
     }

@@ -60,7 +60,7 @@ class Labeller:
         reference: Reference,
         key: PRNGKeyArray,
         *,
-        samples: int | None,
+        samples: int,
         order: int,
         directions: AbstractRule | None,
         batch_size: int,
@@ -76,9 +76,7 @@ class Labeller:
         self.reference, self.devices = reference, devices
         self.seed = seed = seed_of(key)
         self.progress, self.checkpoint = progress, checkpoint
-        samples = DEFAULT_SAMPLES if samples is None else samples
-        self.samples = checks.check_count("samples", samples, 1)
-        self.order = checks.check_count("order", order, 0, 3)
+        self.samples, self.order = samples, order
         batch_size = checks.check_count("batch_size", batch_size, 1)
         self.batch_size = devices.round_up(min(batch_size, samples))
         self._check_size(2)
@@ -184,8 +182,8 @@ class Labeller:
         )
         with devices.active():
             results = _label_groups(
-                *devices.put((*shared, np.int32(count))),
-                *devices.put((points, point_keys), None, AXIS),
+                *devices.send((*shared, np.int32(count))),
+                *devices.send((points, point_keys), None, AXIS),
                 order=self.order,
                 devices=devices,
             )

@@ -57,6 +57,10 @@ class Devices:
 
         return jax.tree.map(put_leaf, tree)
 
+    def send(self, tree: PyTree, *spec: str | None) -> PyTree:
+        """`put`, for one compiled call, which by itself is quicker on one device."""
+        return tree if self.mesh is None else self.put(tree, *spec)
+
     def replicate(self, tree: PyTree) -> PyTree:
         """Under `jit`, give every device the whole of each array."""
         if self.mesh is None:

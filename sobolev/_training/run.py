@@ -228,8 +228,8 @@ class Run:
                 self.learner,
                 carry,
                 rows,
-                *self.devices.put((rates.astype(rows.x.dtype), np.int32(count))),
-                *self.devices.put(drawn, None, AXIS),
+                *self.devices.send((rates.astype(rows.x.dtype), np.int32(count))),
+                *self.devices.send(drawn, None, AXIS),
             )
         records, weights = to_host(results)
         return carry, records[:count], weights

@@ -12,7 +12,7 @@ from jaxtyping import PRNGKeyArray
 from .._evaluation.evaluate import Examiner
 from .._labels.audit import sound_order
 from .._labels.consistency import check_gradients
-from .._labels.labeller import Labeller
+from .._labels.labeller import DEFAULT_SAMPLES, Labeller
 from .._learning.balance import AbstractBalance, NoiseWeights
 from .._sources.dataset import Dataset
 from .._sources.reference import Reference
@@ -100,9 +100,12 @@ def train(
 
     labeller = None
     if isinstance(source, Reference):
+        samples = DEFAULT_SAMPLES if samples is None else samples
+        samples = checks.check_count("samples", samples, 1)
         labeller = Labeller(
-            source, key, **labelling, order=sound_order(source, key, order, audit),
-            batch_size=batch_size, devices=devices, progress=progress, checkpoint=store,
+            source, key, samples=samples, directions=directions,
+            order=sound_order(source, key, order, samples, audit), batch_size=batch_size,
+            devices=devices, progress=progress, checkpoint=store,
         )  # fmt: skip
         dataset = labeller()
     else:
