@@ -48,12 +48,17 @@ def all_finite(tree: PyTree) -> Bool[Array, ""]:
     return jnp.stack([jnp.isfinite(x).all() for x in jax.tree.leaves(tree)]).all()
 
 
+def _can_carry_error(x: Any) -> bool:
+    return eqx.is_array(x) and not jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
+
+
 def require(result: T, ok: Any, message: str, throw: bool) -> T:
     """Raise unless `ok`: at once if it is known, or else when the trace is run."""
     if not throw:
         return result
     if isinstance(ok, Tracer):
-        return eqx.error_if(result, ~ok, message)
+        arrays, rest = eqx.partition(result, _can_carry_error)
+        return eqx.combine(eqx.error_if(arrays, ~ok, message), rest)
     if not ok:
         raise eqx.EquinoxRuntimeError(message)
     return result

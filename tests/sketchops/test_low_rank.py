@@ -59,6 +59,24 @@ def test_preconditioner_cuts_cg_iterations(key):
     assert_close(helped.value, np.linalg.solve(damped, b))
 
 
+def test_preconditioned_cg_in_float32_with_small_eigenvalues(key):
+    """Unscaled, this system is below the size at which lineax's CG gives NaN."""
+    values, damping = jnp.arange(1.0, 20_001) ** -2, 1e-3
+    preconditioner = so.nystrom(
+        lx.DiagonalLinearOperator(values), 40, key=key
+    ).preconditioner(damping)
+    op = lx.TaggedLinearOperator(
+        lx.DiagonalLinearOperator(values + damping), lx.positive_semidefinite_tag
+    )
+    step = lx.linear_solve(
+        op,
+        jnp.ones(20_000),
+        lx.CG(1e-4, 1e-4),
+        options={"preconditioner": preconditioner},
+    )
+    np.testing.assert_allclose(step.value, 1 / (values + damping), rtol=1e-3)
+
+
 @given(helpers.seeds, any_dtype, st.booleans())
 def test_single_pass_recovers_a_weighted_mean(seed, dtype, wide):
     shape = (20, 30) if wide else (30, 20)
@@ -95,6 +113,19 @@ def test_single_pass_weights_batches_of_4_4_and_2(key):
         so.single_pass(batches, 3, key=key)
     with pytest.raises(ValueError, match="same structures"):
         so.single_pass([np.eye(3), np.eye(4)], 2, key=key)
+
+
+def test_single_pass_as_a_scan_carry(key):
+    parts = np.stack([with_eigenvalues([3.0, 1, 0, 0, 0], seed) for seed in range(3)])
+
+    @eqx.filter_jit
+    def values(parts):
+        start = so.SinglePassSketch(parts[0], 2, key=key)
+        return jax.lax.scan(lambda s, a: (s.update(a), None), start, parts)[0].svd().s
+
+    assert_close(values(parts), np.linalg.svdvals(parts.mean(0))[:2])
+    with pytest.raises(eqx.EquinoxRuntimeError, match="not finite"):
+        values(parts * np.nan)
 
 
 @pytest.mark.parametrize("chunk_size", [None, 4])
