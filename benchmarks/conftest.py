@@ -45,6 +45,7 @@ def race(benchmark):
 
         def turn(*names):
             for name in names:
+                time.sleep(0.1)  # Until the last rival's threads stop spinning.
                 warm[name].append(seconds(rivals[name], repeats[name]))
 
         benchmark.pedantic(

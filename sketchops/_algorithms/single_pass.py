@@ -7,10 +7,11 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import lineax as lx
+import numpy as np
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float, Inexact, PRNGKeyArray
 
-from .._blocks.basis import rescaled
+from .._blocks.basis import noise, rescaled
 from .._blocks.dense import orthonormalise
 from .._blocks.products import (
     OperatorLike,
@@ -76,9 +77,8 @@ class SinglePassSketch(eqx.Module):
                 "Every operator must act on the same structures as the first, but this "
                 f"one maps {op.in_structure()} to {op.out_structure()}."
             )
-        weight = jnp.asarray(
-            num_points(op) if weight is None else weight, self.weight.dtype
-        )
+        weight = num_points(op) if weight is None else weight
+        weight = weight if isinstance(weight, jax.Array) else np.asarray(weight)
         state, finite = self._update(op, weight)
         state = require(state, weight >= 0, "`weight` must not be negative.", throw)
         return require(state, finite, NOT_FINITE, throw)
@@ -88,9 +88,9 @@ class SinglePassSketch(eqx.Module):
     def svd(self) -> SVD:
         """The leading singular triplets of the mean."""
         basis, rows = self._factors()
-        rotation, s, vt = jnp.linalg.svd(rows, full_matrices=False)
+        v, s, rotation = jnp.linalg.svd(rows.conj().T, full_matrices=False)
         k, (inputs, outputs) = self.rank, self._unflattened()
-        u, v = basis @ rotation[:, :k], vt[:k].conj().T
+        u, v = basis @ rotation[:k].conj().T, v[:, :k]
         return SVD(unflatten(u, outputs), s[:k], unflatten(v, inputs), jnp.asarray(k))
 
     @eqx.filter_jit
@@ -109,7 +109,7 @@ class SinglePassSketch(eqx.Module):
     @eqx.filter_jit
     @jax.default_matmul_precision("highest")
     def _update(
-        self, op: lx.AbstractLinearOperator, weight: Array
+        self, op: lx.AbstractLinearOperator, weight: Array | np.ndarray
     ) -> tuple["SinglePassSketch", Array]:
         right, left = self._probes()
         if lx.is_symmetric(op) and not jnp.iscomplexobj(right):  # One pass serves both.
@@ -118,6 +118,7 @@ class SinglePassSketch(eqx.Module):
             )
         else:
             new = [multiply(op, right), multiply_adjoint(op, left)]
+        weight = weight.astype(self.weight.dtype)
         total = self.weight + weight
         share = (weight / jnp.where(total > 0, total, 1)).astype(right.dtype)
         means = [
@@ -130,10 +131,15 @@ class SinglePassSketch(eqx.Module):
         return state, all_finite(new)
 
     def _probes(self) -> tuple[Array, Array]:
-        (first, second), y, w = jax.random.split(self.key), self.range, self.corange
+        """Drawn again at each update, since keeping them would double the memory."""
+        seeds, y, w = (
+            jax.random.bits(self.key, (2,), "uint32"),
+            self.range,
+            self.corange,
+        )
         return (
-            jax.random.normal(first, (len(w), y.shape[1]), y.dtype),
-            jax.random.normal(second, (len(y), w.shape[1]), y.dtype),
+            noise(seeds[0], (len(w), y.shape[1]), y.dtype),
+            noise(seeds[1], (len(y), w.shape[1]), y.dtype),
         )
 
     def _factors(self) -> tuple[Array, Array]:

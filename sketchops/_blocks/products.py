@@ -141,11 +141,15 @@ def _see_through_wrappers(product: Any) -> None:
 
 _see_through_wrappers(matmat)
 _see_through_wrappers(contract)
-matmat.register(AbstractBlockOperator, lambda op, block: op.matmat(block))
 matmat.register(
     lx.ComposedLinearOperator,
     lambda op, block: matmat(op.operator1, matmat(op.operator2, block)),
 )
+
+
+@matmat.register(AbstractBlockOperator)
+def _(op: AbstractBlockOperator, block: PyTree) -> PyTree:
+    return type(op).matmat(op, block)  # Equinox takes 50 microseconds to bind a method.
 
 
 @matmat.register(lx.MatrixLinearOperator)

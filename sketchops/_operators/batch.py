@@ -72,6 +72,12 @@ class Batch(eqx.Module):
         work = self.size * self.profile.point_bytes
         return one_cpu and self.size >= 32 and work > _HEAVY_BYTES
 
+    @property
+    def is_deep(self) -> bool:
+        """Whether it is heavy even beside the cost of moving each point's own products."""
+        gradient_bytes = 4 * size_of(self.structure())
+        return self.is_heavy and self.profile.point_bytes > 16 * gradient_bytes
+
     def structure(self) -> Structure:
         """The shapes and dtypes of the differentiable leaves of one point's `x`."""
         leaves, treedef = jax.tree.flatten(self.args[0])

@@ -159,7 +159,7 @@ class HessianOperator(AbstractLinearisedOperator):
         def second_order(point: PyTree, block: PyTree) -> Expansion:
             f = batch.at(point)
             value, gradient, hvp = linearise_gradient(batch, f, batch.origin())
-            products = over_columns(hvp, block, in_turn=batch.is_heavy)
+            products = over_columns(hvp, block, in_turn=batch.is_deep)
             return Expansion(value, gradient, products)
 
         if block is None:

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
@@ -25,25 +24,32 @@ def loss(model: Callable, batch: Dataset) -> Float[Array, " orders"]:
         batch: A `Dataset`, such as `dataset[rows]`.
     """
     n, m, d = batch.shape
-    labels = [batch.y.reshape(n, m)]
+    higher = [labels.blocks(order) for order, labels in batch.higher.items()]
+    blocks = [block for vectors, _ in higher for block in vectors]
+    value, *rest = differentiate(
+        Function(model, False, m), batch.x, None, batch.order, *blocks
+    )
+    dtype = value.dtype
+    rows = jnp.ones(n, dtype) if batch.weights is None else batch.weights.astype(dtype)
+
+    def mean(entries: Array) -> Array:
+        return jnp.sum(entries.reshape(n, -1).mean(1) * rows) / _nonzero(rows.sum())
+
+    def squares(prediction: Array, label: Array) -> Array:
+        return (prediction - label.reshape(prediction.shape).astype(dtype)) ** 2
+
+    losses = [mean(squares(value, batch.y))]
     if batch.gradient is not None:
-        labels.append(batch.gradient.reshape(n, m, d))
-    counts: list[Array | float] = [1.0] * len(labels)
-    blocks = []
-    for order, higher in batch.higher.items():
-        vectors, copies = higher.blocks(order)
-        blocks += vectors
-        labels.append(higher.products)
-        counts.append(jnp.asarray(copies, batch.x.dtype).reshape(1, 1, 1, -1))
-    function = Function(model, False, m)
-    predictions = differentiate(function, batch.x, None, batch.order, *blocks)
-    rows = jnp.ones(n, batch.x.dtype) if batch.weights is None else batch.weights
+        known = ~jnp.isnan(label := batch.gradient.reshape(n, m, d))
+        errors = jnp.where(known, squares(rest[0], jnp.where(known, label, 0)), 0)
+        losses.append(mean(errors) / _nonzero(mean(known.astype(dtype))))
+    for found, labels, (_, copies) in zip(
+        rest[1:], batch.higher.values(), higher, strict=True
+    ):
+        shares = jnp.asarray(copies / copies.mean(), dtype).reshape(1, 1, 1, -1)
+        losses.append(mean(squares(found, labels.products) * shares))
+    return jnp.stack(losses)
 
-    def mean_square(prediction: Array, label: Array, count: Array | float) -> Array:
-        known = ~jnp.isnan(label)
-        weights = jnp.where(known, jax.lax.broadcast_in_dim(rows, label.shape, [0]), 0)
-        errors = jnp.where(known, prediction - label.astype(prediction.dtype), 0)
-        total = jnp.sum(weights * count)
-        return jnp.sum(weights * count * errors**2) / jnp.where(total > 0, total, 1)
 
-    return jnp.stack(list(map(mean_square, predictions, labels, counts)))
+def _nonzero(total: Array) -> Array:
+    return jnp.where(total > 0, total, 1)

@@ -16,8 +16,8 @@ def draw_key_data(
 
 
 def as_key(data: UInt32[Array | np.ndarray, "*shape 2"]) -> Array:
-    data = jax.device_put(data) if isinstance(data, np.ndarray) else data
-    return jax.random.wrap_key_data(data, impl="threefry2x32")
+    words = jax.device_put(data) if isinstance(data, np.ndarray) else data
+    return jax.random.wrap_key_data(words, impl="threefry2x32")
 
 
 def draw_key(rng: np.random.Generator) -> PRNGKeyArray:

@@ -48,13 +48,16 @@ def layers_of(model: Any, projection: Array | None = None) -> Layers | None:
     if not (plain and name and activation_name(model.final_activation) == "identity"):
         return None
     first, *rest = (layer.weight for layer in model.layers)
-    if projection is not None:
-        first = first * projection[None] if projection.ndim == 1 else first @ projection
+    first = first if projection is None else fold(first, projection)
     biases = [
         jnp.zeros_like(layer.weight[:, 0]) if layer.bias is None else layer.bias
         for layer in model.layers
     ]
     return Layers([first, *rest], biases, name)
+
+
+def fold(weight: Array, projection: Array) -> Array:
+    return weight * projection[None] if projection.ndim == 1 else weight @ projection
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))

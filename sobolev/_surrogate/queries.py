@@ -78,16 +78,20 @@ def _network_derivatives(
     frame, layers = core.frame, mlp.layers_of(core.model)
     if layers is None or order == 3:
         return frame, _of_any_model(core, frame.project(u), order)
-    if len(frame.projection) == u.shape[1]:
+    (first, *rest), projection = layers.weights, jnp.asarray(frame.projection)
+    folded = mlp.fold(first, projection)
+    if order == 2 and len(first) < len(projection):
+        # The first layer has fewer units than inputs, so differentiate in the units.
+        first, projection = jnp.eye(len(first), dtype=u.dtype), folded
+    elif len(projection) == u.shape[1]:
         # One weight matrix is cheaper to rotate than every point's Hessian.
-        layers = mlp.layers_of(core.model, jnp.asarray(frame.projection)) or layers
-        frame = dataclasses.replace(frame, projection=jnp.ones_like(frame.scale))
+        first, projection = folded, jnp.ones_like(frame.scale)
+    frame = dataclasses.replace(frame, projection=projection)
+    layers = layers._replace(weights=[first, *rest])
 
     z = frame.project(u)
     n, r = z.shape
-    size = min(
-        max(_TANGENT_ENTRIES // (len(layers.biases[0]) * r ** (order > 1)), 16), 1024
-    )
+    size = min(max(_TANGENT_ENTRIES // (len(layers.biases[0]) * r), 16), 1024)
     if not isinstance(n, int) or n <= size or order < 2:
         return frame, mlp.dense(layers, z, order)
     count = -(-n // size)

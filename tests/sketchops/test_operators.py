@@ -171,6 +171,8 @@ def scanned(x):
 def test_custom_rules_scans_and_checkpoints(f):
     hessian = so.HessianOperator(f, XS, in_axes=0, chunk_size=4)
     assert_close(hessian.as_matrix(), np.diag(2 * np.cos(2 * XS).mean(0)))
+    newton = so.GaussNewtonOperator(f, XS, in_axes=0)
+    assert_close(newton.as_matrix(), np.sin(2 * XS).T @ np.sin(2 * XS) / len(XS))
     third = so.ThirdDerivativeOperator(f, XS, in_axes=0)
     assert_close(
         so.contract(third, np.ones(4), np.ones(4)), -4 * np.sin(2 * XS).mean(0)
@@ -246,7 +248,19 @@ def test_a_batch_large_enough_to_take_columns_in_turn(chunk_size, dtype, key):
     model = eqx.nn.MLP(5, "scalar", 64, 2, jnp.tanh, key=key)
     xs = jax.random.normal(key, (400, 5))
     op = so.HessianOperator(model, xs, in_axes=0, chunk_size=chunk_size)
-    dense = jax.jit(jax.vmap(jax.hessian(lambda x: model(x))))(xs).mean(0)
-    assert_close(op.as_matrix(), dense, dtype)
+    assert op.batch.is_deep
+    hessian, block = jax.hessian(lambda x: model(x)), xs[:3].T
+    dense = jax.jit(jax.vmap(hessian))(xs)
+    assert_close(op.as_matrix(), dense.mean(0), dtype)
     values = so.eigh(op, 5, key=key, which="smallest").values
-    assert_close(values, np.linalg.eigvalsh(dense), dtype)
+    assert_close(values, np.linalg.eigvalsh(dense.mean(0)), dtype)
+    assert_close(op.pointwise(block), np.asarray(dense) @ np.asarray(block), dtype)
+    options = {"in_axes": 0, "chunk_size": chunk_size}
+    squared = so.SquaredHessianOperator(model, xs, **options)
+    assert_close(squared.as_matrix(), (dense @ dense).mean(0), dtype)
+    third = jax.jit(jax.vmap(jax.jacfwd(hessian)))(xs)
+    assert_close(
+        so.ThirdDerivativeOperator(model, xs, **options).pointwise(block, block),
+        np.einsum("bijk,jc,kc->bic", third, block, block),
+        dtype,
+    )

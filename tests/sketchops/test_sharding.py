@@ -32,6 +32,13 @@ for kind in (AxisType.Auto, AxisType.Explicit):
             np.testing.assert_allclose(op.pointwise(block), dense, atol=1e-4)
             values = so.randsvd(op, 3, key=jax.random.key(0)).s
         np.testing.assert_allclose(values, np.linalg.svdvals(dense.mean(0)), atol=1e-5)
+
+    points, scales = rng.normal(size=(32, 60)).astype("float32"), 0.7 ** np.arange(60)
+    with jax.set_mesh(mesh):
+        op = so.HessianOperator(lambda x: scales @ x**4, shard(points), in_axes=0)
+        found = so.eigh(op, 3, key=jax.random.key(0), block_size=1).values
+    expected = np.sort(12 * scales * np.mean(points**2, 0))[:-4:-1]
+    np.testing.assert_allclose(found, expected, rtol=1e-3)
 """
 
 

@@ -107,6 +107,17 @@ def test_any_model_with_several_outputs(key):
 
 
 @pytest.mark.filterwarnings("ignore:The function was not learnt")
+def test_a_network_with_fewer_units_than_inputs(key):
+    x, y, g = table()
+    data = sobolev.Dataset(x, np.stack([y, -2 * y], 1), np.stack([g, -2 * g], 1))
+    model = eqx.nn.MLP(3, 2, 2, 2, jax.nn.silu, key=key)
+    s = train(data, model=model, steps=50).surrogate
+    for order, found in enumerate(s.derivatives(x[:32])):
+        assert relative(found, dense(s, order)(jnp.asarray(x[:32]))) < 1e-4
+    assert relative(s.hvp(x[:32], x[0]), np.asarray(found) @ x[0]) < 1e-4
+
+
+@pytest.mark.filterwarnings("ignore:The function was not learnt")
 def test_a_result_that_cannot_fit_is_refused():
     x = np.random.default_rng(0).normal(size=(64, 5000))
     s = train(
