@@ -22,6 +22,14 @@ TARGETS = {
 }  # fmt: skip
 
 
+# On one-path labels the error varies several times over from seed to seed.
+NOISY_SEEDS = 30
+
+
+def _seeds(name):
+    return NOISY_SEEDS if name.endswith("1-path") else None
+
+
 def default_fit(problem, seed, **options):
     reference = problem.instance(seed)
     fit, seconds = timed(sobolev.train, reference, key=jax.random.key(seed), **options)
@@ -48,7 +56,7 @@ def default(study):
 
         times = study.medians(f"{name} times", race, seeds=1)
         fit = functools.partial(default_fit, problem)
-        second = study.medians(name, fit)["errors"]
+        second = study.medians(name, fit, _seeds(name))["errors"]
         best = np.array(problem.published["best"]) / 1e3
         yield {
             "Problem": name,
@@ -64,7 +72,7 @@ def third(study):
     for name in TARGETS:
         problem = PROBLEMS[name]
         fit = functools.partial(default_fit, problem, order=3)
-        found = study.medians(name, fit)["errors"][3]
+        found = study.medians(name, fit, _seeds(name))["errors"][3]
         gain = problem.published["best"][3] / 1e3 / found
         yield {
             "Problem": name,
@@ -92,7 +100,9 @@ def _relu(x):
 def stored(study):
     for dim, samples, peer in ((7, 8192, 1.0), (20, 8192, 1.3), (50, 16384, 2.1)):
         found = study.medians(
-            f"basket {dim}", functools.partial(one_path_labels, dim, samples)
+            f"basket {dim}",
+            functools.partial(one_path_labels, dim, samples),
+            NOISY_SEEDS,
         )
         yield {
             "Assets": dim,

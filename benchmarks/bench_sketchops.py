@@ -143,19 +143,19 @@ def test_top_eigenpairs(name, race, report):
             for value, v in reversed(list(zip(*pairs, strict=True)))
         )
 
-    depths = functools.cache(lambda depth: lanczos(depth, start, *args))
+    depths = functools.lru_cache(1)(lambda depth: lanczos(depth, start, *args))
     loose = least(range(18, 300, 2), lambda depth: has_values(depths(depth)))
     depth = least(range(loose, 300, 2), lambda depth: has_residuals(depths(depth)))
     steps = least(itertools.count(1), lambda q: has_values(algorithm_3(q, *args)))
     depths.cache_clear()
     times = race(
         lambda: so.eigh(build(), RANK, key=KEY),
-        rounds=6 if n < 1e5 else 1,
+        rounds=6 if n < 1e5 else 2,
         **{
             "matfree": lambda: lanczos(depth, start, *args),
             "matfree for values": lambda: lanczos(loose, start, *args),
             "SciPy": eigsh,
-            "block_size=1": lambda: so.eigh(build(), RANK, key=KEY, block_size=1),
+            "distinct=True": lambda: so.eigh(build(), RANK, key=KEY, distinct=True),
             "algorithm 3": lambda: algorithm_3(steps, *args),
         },
     )

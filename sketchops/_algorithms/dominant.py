@@ -40,7 +40,7 @@ def eigh(
 ) -> Eigh:
     """Find eigenpairs at an end of the spectrum, with every copy of a repeated value.
 
-    This is block Lanczos with restarts. It holds about `3 * rank + 30` vectors.
+    This is block Lanczos with restarts. It holds about `4 * rank + 30` vectors.
 
     Args:
         op: A Hermitian lineax operator or matrix. That is assumed, and needs no tag.
@@ -54,7 +54,7 @@ def eigh(
         max_steps: The most block products, once there have been enough for `rank`.
         block_size: The columns in each product. The default suits a CPU.
         distinct: Vouch that no wanted value is repeated, and so skip the search for
-            copies. That saves about a quarter of the products.
+            copies. With a block of one, that saves about a quarter of the products.
         throw: Whether to raise if the tolerance is missed or products are not finite.
     """
     if which not in _SCORES:
@@ -94,7 +94,7 @@ def _checked(result: Result, finite: Array, throw: bool) -> Result:
 
 def _width(op: lx.AbstractLinearOperator, goal: Goal) -> int:
     """Narrow blocks need the fewest products, and wide ones can make each cheaper."""
-    if is_heavy(op):
+    if is_heavy(op) and goal.size < 24:
         return 1
     wanted = max(goal.rank // (8 if goal.adapts else 3), 2)
     if isinstance(op, lx.MatrixLinearOperator):  # Reading it takes most of the time.

@@ -61,11 +61,9 @@ class Goal:
         values, residuals = ritz.values, ritz.residuals
         index, limits = jnp.arange(len(values)), jnp.finfo(values.dtype)
         norm = jnp.maximum(jnp.abs(values).max(), limits.tiny / limits.eps)
-        values, residuals, floor = (
-            values / norm,
-            residuals / norm,
-            _ROUNDINGS * limits.eps,
-        )
+        values = values / norm
+        residuals = residuals / norm
+        floor = _ROUNDINGS * limits.eps
         scores = self.score(values)
         if self.adapts:
             # The margin leaves room in the error for the residuals.
@@ -75,10 +73,8 @@ class Goal:
         else:
             rank, last = jnp.asarray(self.rank), self.rank - 1
             allowed = jnp.maximum(self.rtol * jnp.abs(values), floor)
-        ratios, lowest = (
-            residuals / allowed,
-            scores.at[last].get(mode="fill", fill_value=0),
-        )
+        ratios = residuals / allowed
+        lowest = scores.at[last].get(mode="fill", fill_value=0)
 
         wanted = index <= last
         if self.score is jnp.abs:

@@ -113,7 +113,9 @@ def solve(
         return space, ritz, goal.judge(ritz)
 
     def is_crowded(space: _Space, verdict: Verdict) -> Bool[Array, ""]:
-        return (verdict.copies >= jnp.maximum(space.lead, 2)) & (space.lead < longest)
+        return (
+            (verdict.copies >= space.lead) & (space.lead > 1) & (space.lead < longest)
+        )
 
     def continues(state: tuple[_Space, Ritz, Verdict]) -> Bool[Array, ""]:
         space, _, verdict = state
@@ -127,7 +129,7 @@ def solve(
         steps, crowded = space.steps, is_crowded(space, verdict)
         rows = ritz.right[:, : goal.size + _SPARE * checks].T @ space.v
         if checks:
-            doubt = (space.lead == 1) & (verdict.excess <= 1) & ~crowded
+            doubt = (space.lead == 1) & (verdict.excess <= 1)
             bar = jnp.where(doubt, verdict.bar, jnp.inf)
             clear, more = rule_out_copies(
                 op, goal, ritz, rows, bar, next_seed(seed + 3, steps), max_steps - steps

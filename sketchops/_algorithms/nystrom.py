@@ -61,10 +61,8 @@ def _nystrom(
     root = rotation * jax.lax.rsqrt(core + shift)[None].astype(dtype)
     factor = (sketch + shift.astype(dtype) * probes) @ root
     vectors, roots, _ = jnp.linalg.svd(factor, full_matrices=False)
-    values, vectors = (
-        scale * jnp.maximum(roots[:rank] ** 2 - shift, 0),
-        vectors[:, :rank],
-    )
+    values = scale * jnp.maximum(roots[:rank] ** 2 - shift, 0)
+    vectors = vectors[:, :rank]
 
     values = differentiable_as(rayleigh_quotients, values, op, vectors, vectors)
     result = Eigh(values, unflatten(vectors, op.in_structure()), jnp.asarray(rank))

@@ -132,11 +132,9 @@ class SinglePassSketch(eqx.Module):
 
     def _probes(self) -> tuple[Array, Array]:
         """Drawn again at each update, since keeping them would double the memory."""
-        seeds, y, w = (
-            jax.random.bits(self.key, (2,), "uint32"),
-            self.range,
-            self.corange,
-        )
+        seeds = jax.random.bits(self.key, (2,), "uint32")
+        y = self.range
+        w = self.corange
         return (
             noise(seeds[0], (len(w), y.shape[1]), y.dtype),
             noise(seeds[1], (len(y), w.shape[1]), y.dtype),

@@ -145,10 +145,8 @@ class Examiner:
             and isinstance(source, Reference)
         ):
             scale = np.asarray(surrogate.core.frame.scale, float)
-            directions, rng = (
-                np.asarray(surrogate.directions),
-                np.random.default_rng(self.seed),
-            )
+            directions = np.asarray(surrogate.directions)
+            rng = np.random.default_rng(self.seed)
             energy = truth.captured_energy(
                 source.truth, self.points, directions, scale, rng
             )
@@ -178,10 +176,8 @@ class Examiner:
                     source.up_to(self.order), start, surrogate.core.frame.scale.dtype
                 )
                 continue
-            points, rng = (
-                self.points[start : start + truth.CHUNK],
-                np.random.default_rng([*self.seed, start, 1]),
-            )
+            points = self.points[start : start + truth.CHUNK]
+            rng = np.random.default_rng([*self.seed, start, 1])
             chunk = truth.of_function(source.truth, points, self.order, rng)
             for name, labels in zip(ORDER_NAMES, chunk.labels, strict=False):
                 if (bad := ~np.isfinite(labels).all((1, 2, 3))).any():

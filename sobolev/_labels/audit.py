@@ -134,10 +134,8 @@ def audit_function(
         )
         t = np.where(right > left, t + width, t)
         goes_right = (right > left)[None, :, None]
-        low, high = (
-            np.where(goes_right, middle, low),
-            np.where(goes_right, high, middle),
-        )
+        low = np.where(goes_right, middle, low)
+        high = np.where(goes_right, high, middle)
 
     # By the mean value theorem a smooth function's secant lies between its slopes.
     secant, a, b = (high - low)[:-1] / width, low[1:], high[1:]

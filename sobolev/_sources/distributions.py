@@ -77,10 +77,8 @@ class Normal(eqx.Module):
         variances = np.diag(cov) if cov.ndim == 2 else np.broadcast_to(cov, d)
         if (variances < 0).any():
             raise ValueError("`cov` has a negative variance.")
-        self.mean, std = (
-            np.broadcast_to(mean, d).copy(),
-            np.sqrt(variances, dtype=float),
-        )
+        self.mean = np.broadcast_to(mean, d).copy()
+        std = np.sqrt(variances, dtype=float)
         self.factor = std if cov.ndim == 1 else _square_root(cov, std)
 
     def moments(self) -> tuple[np.ndarray, np.ndarray]:

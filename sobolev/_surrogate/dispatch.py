@@ -128,15 +128,16 @@ def _in_tiles(run: Callable, inputs: list[np.ndarray], largest: int) -> list:
         tiles.append(run(*(padded(a[start:], size) for a in inputs)))
         start += size
     # Slicing or joining JAX arrays would compile once for each batch size.
-    joined = [_joined(parts)[:n] for parts in zip(*tiles, strict=True)]
+    joined = [
+        _joined(*map(np.asarray, parts))[:n] for parts in zip(*tiles, strict=True)
+    ]
     return jax.device_put(joined, may_alias=True)
 
 
-def _joined(parts: tuple) -> np.ndarray:
-    first = np.asarray(parts[0])
+def _joined(*parts: np.ndarray) -> np.ndarray:
     if len(parts) == 1:
-        return first
-    out = aligned_empty((sum(map(len, parts)), *first.shape[1:]), first.dtype)
+        return parts[0]
+    out = aligned_empty((sum(map(len, parts)), *parts[0].shape[1:]), parts[0].dtype)
     return np.concatenate(parts, out=out)
 
 

@@ -17,7 +17,7 @@ from . import mlp
 from .frame import Domain, Frame
 
 # Few enough that a chunk's tangents stay in a processor's cache.
-_TANGENT_ENTRIES = 2**19
+_TANGENT_ENTRIES = 2**15
 
 
 class Core(eqx.Module):

@@ -60,22 +60,18 @@ class Run:
         checkpoint: Checkpoint | None,
     ) -> None:
         params, self.static = eqx.partition(surrogate.model, eqx.is_inexact_array)
-        self.surrogate, self.params, self.devices = (
-            surrogate,
-            to_host(params),
-            feed.devices,
-        )
+        self.surrogate = surrogate
+        self.params = to_host(params)
+        self.devices = feed.devices
         self.learner = self.devices.put(
             Learner(
                 self.static, feed.frame.projection, optimizer, balance, self.devices
             )
         )
         self.feed, self.schedule, self.examiner = feed, schedule, examiner
-        self.started, self.saved, self.checkpoint = (
-            started,
-            time.perf_counter(),
-            checkpoint,
-        )
+        self.started = started
+        self.saved = time.perf_counter()
+        self.checkpoint = checkpoint
         self.capacity = int(np.clip(_CALL_WORK // schedule.work, 1, _MAX_CALL_STEPS))
         self.pace = math.inf  # Seconds for one step.
 
@@ -154,11 +150,9 @@ class Run:
 
         left = (self.schedule.deadline or 0) + self.started - time.perf_counter()
         affordable = self.devices.agree(0.95 * left / self.pace)
-        state.round, state.step, last = (
-            state.round + 1,
-            0 * state.step,
-            int(state.length),
-        )
+        state.round = state.round + 1
+        state.step = 0 * state.step
+        last = int(state.length)
         length = self.schedule.next_length(int(state.round), last, verdict, affordable)
         state.length = np.int64(length)
         if not state.length and state.total >= 200 and self._has_collapsed():
@@ -186,10 +180,8 @@ class Run:
             )
         if failure != "diverged":
             state.best, state.best_scores = self.params, self.first_scores
-            state.round, state.length = (
-                0 * state.round,
-                np.int64(self.schedule.lengths[0]),
-            )
+            state.round = 0 * state.round
+            state.length = np.int64(self.schedule.lengths[0])
         state.carry, state.step = self._fresh(state.best), 0 * state.step
         state.restarts = state.restarts + 1
 

@@ -141,7 +141,7 @@ def test_repeats_in_a_heavy_hessian(key):
     )
     assert hessian.is_heavy
     np.testing.assert_allclose(so.eigh(hessian, 7, key=key).values, scales[:7], 1e-3)
-    assert so.eigh(hessian, key=key, rtol=0.6).rank == 9
+    assert so.eigh(hessian, key=key, rtol=0.6, max_rank=12).rank == 9
 
 
 def test_tiny_operators_are_exact(key):
