@@ -45,7 +45,8 @@ def race(benchmark):
 
         def turn(*names):
             for name in names:
-                time.sleep(0.1)  # Until the last rival's threads stop spinning.
+                if repeats[name] > 1:  # Until the last rival's threads stop spinning.
+                    seconds(rivals[name], 2 * repeats[name])
                 warm[name].append(seconds(rivals[name], repeats[name]))
 
         benchmark.pedantic(

@@ -14,7 +14,8 @@ import jax.numpy as jnp
 import lineax as lx
 from jaxtyping import Array, Bool, Float, Inexact, Int
 
-from .._blocks.basis import Seed, noise, overlaps
+from .._blocks.basis import overlaps
+from .._blocks.noise import Seed, noise
 from .._blocks.products import multiply, multiply_adjoint
 from .goals import Goal, Ritz
 

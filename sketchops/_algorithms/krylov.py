@@ -18,7 +18,8 @@ import jax.numpy as jnp
 import lineax as lx
 from jaxtyping import Array, Bool, Float, Inexact, Int, PRNGKeyArray
 
-from .._blocks.basis import append, next_seed, noise, overlaps, rescaled, rows_from
+from .._blocks.basis import append, overlaps, rescaled, rows_from
+from .._blocks.noise import next_seed, noise, seed_from
 from .._blocks.products import multiply, multiply_adjoint
 from .._blocks.trees import dtype_of
 from .copies import rule_out_copies
@@ -62,7 +63,7 @@ def solve(
     capacity = 2 * goal.size + longest + 4 * width + 20
     if min(op.in_size(), op.out_size()) <= capacity:
         return _solve_densely(op, goal)
-    dtype, seed = dtype_of(op.in_structure()), jax.random.bits(key, dtype="uint32")
+    dtype, seed = dtype_of(op.in_structure()), seed_from(key)
     checks = width == 1 < longest and not goal.distinct
 
     def step(_: Array, space: _Space) -> _Space:

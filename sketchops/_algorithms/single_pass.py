@@ -11,8 +11,9 @@ import numpy as np
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float, Inexact, PRNGKeyArray
 
-from .._blocks.basis import noise, rescaled
+from .._blocks.basis import rescaled
 from .._blocks.dense import orthonormalise
+from .._blocks.noise import noise, seed_from
 from .._blocks.products import (
     OperatorLike,
     as_operator,
@@ -132,12 +133,10 @@ class SinglePassSketch(eqx.Module):
 
     def _probes(self) -> tuple[Array, Array]:
         """Drawn again at each update, since keeping them would double the memory."""
-        seeds = jax.random.bits(self.key, (2,), "uint32")
-        y = self.range
-        w = self.corange
+        seed, y, w = seed_from(self.key), self.range, self.corange
         return (
-            noise(seeds[0], (len(w), y.shape[1]), y.dtype),
-            noise(seeds[1], (len(y), w.shape[1]), y.dtype),
+            noise(seed, (len(w), y.shape[1]), y.dtype),
+            noise(~seed, (len(y), w.shape[1]), y.dtype),
         )
 
     def _factors(self) -> tuple[Array, Array]:

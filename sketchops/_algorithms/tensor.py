@@ -7,6 +7,7 @@ import lineax as lx
 from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
 from .._blocks.dense import dominant_columns, orthonormalise
+from .._blocks.noise import noise, seed_from
 from .._blocks.products import (
     OperatorLike,
     as_unfolding,
@@ -92,7 +93,7 @@ def _tensor_sketch(
     width = min(rank + check_count("oversample", oversample, 0), d)
     weights = jnp.asarray(symmetric_pairs(width)[2][None], dtype)
 
-    a, b = jax.random.normal(key, (2, d, 2 * width + 4), dtype)
+    a, b = 3**0.5 * noise(seed_from(key), (2, d, 2 * width + 4), dtype)  # Variance 1.
     if init is not None:
         guess = orthonormalise(flatten(conform(init, structure, columns=True)))
         a, b = (jnp.hstack([jax.lax.stop_gradient(guess), x]) for x in (a, b))

@@ -1,14 +1,11 @@
 """Growing an orthonormal basis, whose vectors are the rows of a zero-padded array."""
 
-import math
-
 import jax
 import jax.numpy as jnp
-import numpy as np
-from jax.typing import DTypeLike
-from jaxtyping import Array, Float, Inexact, Int, UInt32
+from jaxtyping import Array, Float, Inexact, Int
 
-Seed = UInt32[Array, ""]
+from .noise import Seed, next_seed, noise
+
 _MAX_SWEEPS = 8
 
 
@@ -33,24 +30,6 @@ def rows_from(basis: Array, start: Int[Array, ""], count: int) -> Array:
     return jax.lax.dynamic_slice_in_dim(
         basis, jnp.maximum(start, 0), count, allow_negative_indices=False
     )
-
-
-def next_seed(seed: Seed, index: Array) -> UInt32[Array, "..."]:
-    """SplitMix (Steele, Lea and Flood, 2014), on 32 bits.
-
-    An iteration draws in several places. With `jax.random` in each, that would be a
-    third of its compilation.
-    """
-    x = seed + (index.astype("uint32") + 1) * np.uint32(0x9E3779B9)
-    x = (x ^ (x >> 16)) * np.uint32(0x85EBCA6B)
-    x = (x ^ (x >> 13)) * np.uint32(0xC2B2AE35)
-    return x ^ (x >> 16)
-
-
-def noise(seed: Seed, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
-    """Entries that are uniform between -1 and 1."""
-    bits = next_seed(seed, jax.lax.iota("uint32", math.prod(shape)))
-    return bits.view("int32").astype(dtype).reshape(shape) * 2.0**-31
 
 
 def append(
