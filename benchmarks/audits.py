@@ -107,11 +107,11 @@ def cost(study):
         def measure(seed, reference=reference):
             key = jax.random.key(seed)
             jax.clear_caches()
-            sobolev.label(reference, key=key, order=0, audit=False)  # Both need this.
+            sobolev.label(reference, key=key, samples=1024, order=0)  # Shared in a run.
             cold = timed(sobolev.audit, reference, key=key, order=2)[1]
+            warm = timed(sobolev.audit, reference, key=key, order=2)[1]
             jax.clear_caches()
             cold /= timed(sobolev.train, reference, key=key)[1]
-            warm = timed(sobolev.audit, reference, key=key, order=2)[1]
             return {
                 "shares": [cold, warm / timed(sobolev.train, reference, key=key)[1]]
             }

@@ -46,9 +46,15 @@ def test_against_plain_jax(name, n, race, report):
         else (jax.jit(jax.vmap(all_three(network))), x)
     )
     wait = jax.block_until_ready
-    report(
-        **versus(*race(lambda: wait(s.derivatives(x)), plain=lambda: wait(plain(x))))
+    inside = jax.jit(lambda x: s.derivatives(x))
+    cold, warm = race(
+        lambda: wait(s.derivatives(x)),
+        rounds=15,
+        plain=lambda: wait(plain(x)),
+        inside=lambda: wait(inside(x)),
     )
+    ratio = f"{warm['plain'] / warm.pop('inside'):.2f}x"
+    report(**versus(cold, warm), **{"plain, warm, with ours under jit": ratio})
 
 
 @pytest.mark.parametrize("name", list(REFERENCES)[:2])

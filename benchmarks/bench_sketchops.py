@@ -150,7 +150,7 @@ def test_top_eigenpairs(name, race, report):
     depths.cache_clear()
     times = race(
         lambda: so.eigh(build(), RANK, key=KEY),
-        rounds=6 if n < 1e5 else 2,
+        rounds=20 if n < 1e5 else 2,
         **{
             "matfree": lambda: lanczos(depth, start, *args),
             "matfree for values": lambda: lanczos(loose, start, *args),

@@ -3,7 +3,7 @@
 A second run starts at random, outside the best Ritz vectors. After each step its
 vector is `p(op) z` for a known polynomial `p`, and has length 1. So if `p` is large
 past some value, `z` holds almost nothing of any eigenvector there, and since `z` is
-random there is none. This takes far fewer products than a second column in each step.
+random there is none.
 """
 
 import math

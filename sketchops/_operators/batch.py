@@ -66,17 +66,23 @@ class Batch(eqx.Module):
 
     @property
     def is_heavy(self) -> bool:
-        """Whether one column keeps a CPU busy, so that more at once only spill its cache."""
+        """Whether a mean's columns are best taken in turn."""
         # Several devices would have to communicate once for each column.
-        one_cpu = jax.default_backend() == "cpu" and jax.device_count() == 1
-        work = self.size * self.profile.point_bytes
-        return one_cpu and self.size >= 32 and work > _HEAVY_BYTES
+        return self._spills_cache and jax.device_count() == 1
 
     @property
     def is_deep(self) -> bool:
-        """Whether it is heavy even beside the cost of moving each point's own products."""
+        """The same for each point's own products, which must then be transposed."""
         gradient_bytes = 4 * size_of(self.structure())
-        return self.is_heavy and self.profile.point_bytes > 16 * gradient_bytes
+        return self._spills_cache and self.profile.point_bytes > 16 * gradient_bytes
+
+    @property
+    def _spills_cache(self) -> bool:
+        """Whether one column keeps a CPU busy, so that more at once gain nothing."""
+        work = self.size * self.profile.point_bytes
+        return (
+            jax.default_backend() == "cpu" and self.size >= 32 and work > _HEAVY_BYTES
+        )
 
     def structure(self) -> Structure:
         """The shapes and dtypes of the differentiable leaves of one point's `x`."""

@@ -79,7 +79,7 @@ def linearise_points(
 
 
 def third_products(
-    batch: Batch, f: Callable[[PyTree], Scalar], u: PyTree, v: PyTree
+    batch: Batch, f: Callable[[PyTree], Scalar], u: PyTree, v: PyTree, in_turn: bool
 ) -> PyTree:
     """`T[:, u_j, v_j]` for each pair of columns."""
 
@@ -91,7 +91,7 @@ def third_products(
         _, derivative, value = _linearise(batch, hvp_at, batch.origin())
         return nan_unless_finite(value, derivative(v))
 
-    return over_columns(product, u, v, in_turn=batch.is_heavy)
+    return over_columns(product, u, v, in_turn=in_turn)
 
 
 def over_columns(

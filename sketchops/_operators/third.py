@@ -97,7 +97,9 @@ class ThirdDerivativeOperator(AbstractBlockOperator):
             return first_column(self.pointwise(as_column(u), as_column(v)))
         check_paired(u, v)
         return batch.map(
-            lambda point, u, v: third_products(batch, batch.at(point), u, v),
+            lambda point, u, v: third_products(
+                batch, batch.at(point), u, v, batch.is_deep
+            ),
             u,
             v,
             passes=1 + 3 * num_columns(u),
@@ -111,7 +113,9 @@ def _(op: ThirdDerivativeOperator, u: PyTree, v: PyTree) -> PyTree:
 
     def contract_blocks(u: PyTree, v: PyTree) -> PyTree:
         return batch.sum(
-            lambda *chunk: third_products(batch, batch.share_of_mean(*chunk), u, v),
+            lambda *chunk: third_products(
+                batch, batch.share_of_mean(*chunk), u, v, batch.is_heavy
+            ),
             like=u,
             passes=1 + 3 * num_columns(u),
         )

@@ -1,1 +1,1 @@
-"""Plumbing: argument checks, files and devices."""
+"""Plumbing: argument checks, keys, files and devices."""

@@ -59,11 +59,11 @@ class Checkpoint:
         leaves = [arrays[str(i)] for i in range(len(arrays))]
         return eqx.combine(jax.tree.structure(dynamic).unflatten(leaves), static)
 
-    def settle(self, name: str, arrays: dict[str, Any]) -> dict[str, Any]:
-        """The arrays that the first run gave under this name."""
+    def settle(self, name: str, arrays: dict[str, Any], before: str) -> dict[str, Any]:
+        """The arrays saved under this name, or else these, saved if `before` is not yet."""
         if self._path(name).exists():
             return files.read(self._path(name), "checkpoint")[1]
-        if self.writes:
+        if self.writes and not self._path(before).exists():
             files.write(self._path(name), "checkpoint", arrays, {})
         return arrays
 

@@ -34,7 +34,7 @@ class Dispatcher:
         self.names, self.point = names, (len(names),)
         self.dtype, self.outputs = core.frame.scale.dtype, len(core.frame.value_scale)
         if not self.is_traced:
-            self.offset = np.asarray(core.frame.offset_high, float)
+            self.offset = np.asarray(core.frame.offset_high)
         if self.dtype != jax.dtypes.canonicalize_dtype(self.dtype):
             raise ValueError("This surrogate is float64. Turn on `jax_enable_x64`.")
 
@@ -43,7 +43,6 @@ class Dispatcher:
             return self._for_one_point(query, False)(x)
         x = self.read("x", x)
         is_centred = isinstance(x, np.ndarray) and not self.is_traced
-        is_centred = is_centred and x.dtype != self.dtype
         inputs = [self.centre(x) if is_centred else x]
         if v is not None:
             inputs = self._with_directions(inputs[0], self.read("v", v))
@@ -64,7 +63,10 @@ class Dispatcher:
             return _in_tiles(run, [np.asarray(a) for a in inputs], largest)
 
     def centre(self, x: np.ndarray) -> np.ndarray:
-        """Subtract the offset in float64, before float32 loses the difference."""
+        """Subtract the offset at the points' own precision, before float32 loses it.
+
+        The result is a copy, so the caller may change `x` while the query still runs.
+        """
         offset = self.offset if x.ndim == 1 else self.offset[None]
         out = (np.empty if x.ndim == 1 else aligned_empty)(x.shape, self.dtype)
         return np.subtract(x, offset, out=out, casting="same_kind")
@@ -116,6 +118,7 @@ class Dispatcher:
                 f"`v` must be {self.point} or {x.shape}, but got {v.shape}."
             )
         xp = jnp if isinstance(v, Tracer) else np
+        v = v.astype(self.dtype) if isinstance(v, np.ndarray) else v  # Also a copy.
         return [x, v if v.shape == x.shape else xp.broadcast_to(v, x.shape)]
 
 

@@ -85,6 +85,7 @@ class Run:
             self.state, index, rule_state = found
             self.state.carry = self.devices.put(self.state.carry)
             self.started -= self.state.records[-1, 1]
+            self._check_resumed()
             feed.open(int(index), rule_state)
 
     def finish(self, progress: bool | None) -> tuple[Surrogate, np.ndarray]:
@@ -225,6 +226,16 @@ class Run:
             )
         records, weights = to_host(results)
         return carry, records[:count], weights
+
+    def _check_resumed(self) -> None:
+        """The saved network must give the values that it gave before it was saved."""
+        best = self.state.carry._replace(params=self.devices.put(self.state.best))
+        now, before = self._score(best)[-1], self.state.best_scores[-1]
+        if not np.allclose(now, before, rtol=0.01, atol=0.01):
+            raise ValueError(
+                "The checkpoint's network does not give the values that it gave before. "
+                "Resume it on the machine that wrote it, or pass a new folder."
+            )
 
     def _snapshot(self) -> tuple:
         return self.state, np.int64(self.feed.index), self.feed.rule_state

@@ -155,7 +155,8 @@ def untrained(
         )
     if checkpoint is not None:
         # Another machine may turn or flip an axis, and the saved weights would not fit.
-        frame = Frame(**checkpoint.settle("frame", dataclasses.asdict(frame)))
+        arrays = dataclasses.asdict(frame)
+        frame = Frame(**checkpoint.settle("frame", arrays, before="training"))
     if model is None:
         rng = np.random.default_rng([*seed, 5])
         model = default_network(len(frame.projection), dataset.shape[1], rng)

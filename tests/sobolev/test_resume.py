@@ -7,6 +7,7 @@ import socket
 import subprocess
 import sys
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -94,6 +95,11 @@ def test_resuming_where_eigenvectors_have_other_signs(tmp_path, monkeypatch):
     monkeypatch.setattr(np.linalg, "eigh", lambda a: (eigh(a)[0], -eigh(a)[1]))
     second = train(data, checkpoint=tmp_path).surrogate
     np.testing.assert_array_equal(second.gradient(data.x), first.gradient(data.x))
+    (tmp_path / "frame.safetensors").unlink()
+    with pytest.raises(ValueError, match="machine that wrote it"):
+        train(data, checkpoint=tmp_path)
+    monkeypatch.undo()
+    assert eqx.tree_equal(train(data, checkpoint=tmp_path).surrogate, first)
 
 
 def test_other_settings_are_refused_and_nothing_is_overwritten(tmp_path):

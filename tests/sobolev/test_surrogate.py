@@ -6,6 +6,7 @@ import pandas as pd
 import pytest
 
 import sobolev
+from sobolev._support.devices import aligned_empty
 from tests.helpers import compilations
 from tests.sobolev.examples import Gated, dense, relative, table, train, wave
 
@@ -81,6 +82,15 @@ def test_changing_batch_sizes_do_not_compile(fit):
             assert fit.surrogate.derivatives(x[:n])[2].shape == (n, 2, 2)
         fit.surrogate.derivatives(jax.device_put(x[:77].astype("float32")))
     assert not compiled
+
+
+def test_points_may_be_bumped_in_place_after_a_query(fit):
+    x = aligned_empty((8192, 2), np.dtype("float32"))  # Which JAX need not copy.
+    x[:] = [100, 0.2]
+    expected = np.array(fit.surrogate.hvp(x, x))
+    found = [fit.surrogate.hvp(x, x) for _ in range(5)]
+    x[:] = [110, 0.3]
+    np.testing.assert_array_equal(found[-1], expected)
 
 
 def test_as_an_argument_and_a_constant_under_jit(fit, points):
