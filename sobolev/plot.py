@@ -15,6 +15,7 @@ from matplotlib.figure import Figure
 import sketchops as so
 
 from ._evaluation.evaluate import Examiner
+from ._evaluation.truth import is_probed
 from ._labels.labeller import ORDER_NAMES
 from ._sources.dataset import Dataset
 from ._sources.derivatives import Curvature
@@ -91,7 +92,8 @@ def derivatives(
 ) -> Figure:
     """Predicted against true entries of each derivative, with their errors beneath.
 
-    The arguments are those of `evaluate`, and `output` picks one of several.
+    The arguments are those of `evaluate`, and `output` picks one of several. Where
+    that scores a derivative along probes or stored directions, so does this.
     """
     checks.check_count("output", output, 0, len(surrogate.output_names) - 1)
     examiner = Examiner(source, surrogate, key=key, order=order, samples=samples)
@@ -103,12 +105,14 @@ def derivatives(
             both = np.stack([x[: chunk.size, output].ravel() for x in both], axis=1)
             share = -(-_MAX_MARKERS * chunk.size // len(examiner.points))
             pairs.append(rng.permutation(both)[:share])
-    for name, pairs, (top, bottom) in zip(ORDER_NAMES, kept, axes.T, strict=False):
+    for n, (pairs, (top, bottom)) in enumerate(zip(kept, axes.T, strict=True)):
+        name, d = ORDER_NAMES[n], len(surrogate.names)
+        directional = n > 1 if isinstance(source, Dataset) else is_probed(n, d)
         true, ours = np.concatenate(pairs).T
         top.axline((np.nanmean(true),) * 2, slope=1, color="0.6", linewidth=0.8)
         top.scatter(true, ours, s=4, zorder=2)
         bottom.scatter(true, ours - true, s=4, color="C1")
-        top.set_title(name)
+        top.set_title(f"{name}, along directions" if directional else name)
         bottom.set_xlabel("true")
     axes[0, 0].set_ylabel("predicted")
     axes[1, 0].set_ylabel("predicted - true")

@@ -38,7 +38,7 @@ def profile(f: Callable, args: tuple, mapped: tuple[bool, ...]) -> Profile:
     leaves, treedef = jax.tree.flatten((f, args))
     mapped = (False,) * (len(leaves) - len(mapped)) + mapped
     abstract = tuple(
-        jax.ShapeDtypeStruct(x.shape[m:], x.dtype) if eqx.is_array(x) else x
+        jax.ShapeDtypeStruct(x.shape[m:], jax.typeof(x).dtype) if eqx.is_array(x) else x
         for x, m in zip(leaves, mapped, strict=True)
     )
     return _profile(treedef, abstract, mapped)
