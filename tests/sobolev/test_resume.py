@@ -44,11 +44,13 @@ def result(folder, process=0):
     return np.load(folder / f"result-{process}.npz")
 
 
-def test_killed_in_labelling_and_in_training(tmp_path):
+def test_killed_in_labelling_and_in_training(tmp_path, capfd):
     whole, broken = tmp_path / "whole", tmp_path / "broken"
     assert start(whole).wait() == 0
     assert start(broken, "SIGKILL:labels").wait() == -signal.SIGKILL
-    assert start(broken, "SIGINT:labels-0000002").wait() == -signal.SIGINT
+    # JAX wraps the interrupt in its own error if it lands in the job's callback.
+    assert start(broken, "SIGINT:labels-0000002").wait() != 0
+    assert "KeyboardInterrupt" in capfd.readouterr().err
     assert start(broken, "SIGKILL:training").wait() == -signal.SIGKILL
     assert start(broken).wait() == 0
     for name in ("labels", "gradient"):
