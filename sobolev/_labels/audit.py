@@ -7,7 +7,7 @@ import numpy as np
 from jaxtyping import Float, PRNGKeyArray
 
 from .._sources.derivatives import differentiate
-from .._sources.distributions import Distribution, draw
+from .._sources.distributions import Distribution, Empirical, Normal, Uniform, draw
 from .._sources.reference import Function, Reference
 from .._support import checks
 from .._support.keys import draw_key, draw_key_data, seed_of
@@ -76,7 +76,9 @@ def sound_order(
     found = Audit(wanted)
     if check:
         # Drawing as many points as labelling will lets both use one compiled sampler.
-        draws = samples if _POINTS < samples <= 8 * _POINTS else _POINTS
+        # A user's own may be ordered, so that its first points are no fair sample.
+        is_ours = isinstance(reference.inputs, Uniform | Normal | Empirical)
+        draws = samples if is_ours and _POINTS < samples <= 8 * _POINTS else _POINTS
         found = audit_function(reference.function, reference.inputs, key, wanted, draws)
     if found.order < wanted and order is not None:
         raise ValueError(

@@ -91,3 +91,13 @@ def test_noisy_but_right_gradients_pass(seed):
     (x, y, g), rng = table(600, seed), np.random.default_rng(seed)
     y, g = (a + seed * rng.normal(size=a.shape) / 2 for a in (y, g))
     assert train(sobolev.Dataset(x, y, g), steps=1).order == 1
+
+
+def test_a_kink_at_the_far_end_of_an_ordered_sampler(key):
+    class Grid:
+        def sample(self, key, n):
+            return jnp.linspace(0, 1, n)
+
+    reference = sobolev.Reference(lambda x: jnp.maximum(x[0] - 0.8, 0), Grid())
+    with pytest.warns(sobolev.SobolevWarning, match="kink"):
+        assert sobolev.label(reference, key=key).order == 1
