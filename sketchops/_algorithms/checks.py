@@ -10,6 +10,8 @@ import numpy as np
 from jax.core import Tracer
 from jaxtyping import Array, Bool, PyTree
 
+from .._blocks.trees import is_key
+
 T = TypeVar("T")
 
 NOT_FINITE = (
@@ -48,17 +50,13 @@ def all_finite(tree: PyTree) -> Bool[Array, ""]:
     return jnp.stack([jnp.isfinite(x).all() for x in jax.tree.leaves(tree)]).all()
 
 
-def _can_carry_error(x: Any) -> bool:
-    return eqx.is_array(x) and not jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
-
-
 def require(result: T, ok: Any, message: str, throw: bool) -> T:
     """Raise unless `ok`: at once if it is known, or else when the trace is run."""
     if not throw:
         return result
     if isinstance(ok, Tracer):
-        arrays, rest = eqx.partition(result, _can_carry_error)
-        return eqx.combine(eqx.error_if(arrays, ~ok, message), rest)
+        keys, rest = eqx.partition(result, is_key)  # `error_if` cannot carry these.
+        return eqx.combine(keys, eqx.error_if(rest, ~ok, message))
     if not ok:
         raise eqx.EquinoxRuntimeError(message)
     return result

@@ -21,6 +21,13 @@ def dtype_of(structure: PyTree) -> np.dtype:
         return jnp.result_type(*(leaf.dtype for leaf in jax.tree.leaves(structure)))
 
 
+def is_key(leaf: object) -> bool:
+    """Whether a leaf is an array of typed random keys."""
+    return isinstance(leaf, jax.Array) and jnp.issubdtype(
+        leaf.dtype, jax.dtypes.prng_key
+    )
+
+
 def num_columns(block: PyTree) -> int:
     return jax.tree.leaves(block)[0].shape[-1]
 

@@ -73,8 +73,13 @@ class Batch(eqx.Module):
     @property
     def is_deep(self) -> bool:
         """The same for each point's own products, which must then be transposed."""
-        gradient_bytes = 4 * size_of(self.structure())
-        return self._spills_cache and self.profile.point_bytes > 16 * gradient_bytes
+        return (
+            self._spills_cache and self.profile.point_bytes > 16 * self._gradient_bytes
+        )
+
+    @property
+    def _gradient_bytes(self) -> int:
+        return 4 * size_of(self.structure())
 
     @property
     def _spills_cache(self) -> bool:
@@ -124,8 +129,8 @@ class Batch(eqx.Module):
             return self.chunk_size
         point_bytes, shared_bytes = self.profile.point_bytes, self.profile.shared_bytes
         if separately:
-            gradient_bytes = 4 * size_of(self.structure())
-            return max(_CHUNK_BYTES // (passes * (point_bytes + gradient_bytes)), 1)
+            held = passes * (point_bytes + self._gradient_bytes)
+            return max(_CHUNK_BYTES // held, 1)
         # Chunks much smaller than the shared parameters would save no memory.
         return max(max(_CHUNK_BYTES // passes, 8 * shared_bytes) // point_bytes, 1)
 

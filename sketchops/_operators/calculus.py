@@ -57,7 +57,7 @@ def linearise_at_many_points(
     return lambda v: nan_unless_finite(value, hvp(v))
 
 
-def linearise_points(
+def linearise_outputs(
     batch: Batch, chunk: PyTree, size: int
 ) -> tuple[PyTree, Callable[[PyTree], PyTree]]:
     """The outputs at each point of a chunk, and the function `v -> J v` for them all."""

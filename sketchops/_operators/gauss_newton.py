@@ -11,7 +11,7 @@ from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, PyTree
 
 from .batch import Batch
-from .calculus import linearise_points, nan_unless_finite
+from .calculus import linearise_outputs, nan_unless_finite
 from .hessian import AbstractLinearisedOperator
 
 
@@ -56,7 +56,7 @@ class GaussNewtonOperator(AbstractLinearisedOperator):
 
     def linearise(self, chunk: PyTree, counted: Array) -> Callable[[PyTree], PyTree]:
         batch = self.batch
-        primal, push = linearise_points(batch, chunk, len(counted))
+        primal, push = linearise_outputs(batch, chunk, len(counted))
         pull = jax.linear_transpose(push, batch.origin())
         total = jnp.sum(0 * ravel_pytree(primal)[0])
 

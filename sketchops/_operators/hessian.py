@@ -11,7 +11,7 @@ import lineax as lx
 from jaxtyping import Array, Float, PyTree
 
 from .._blocks.operator import AbstractBlockOperator, as_tags
-from .._blocks.trees import Structure, num_columns
+from .._blocks.trees import Structure, is_key, num_columns
 from .batch import Batch
 from .calculus import (
     check_scalar,
@@ -259,9 +259,6 @@ class SquaredHessianOperator(AbstractCurvatureOperator):
 def _with_new_keys(batch: Batch) -> Batch | None:
     """The same batch with independent random keys, or `None` if it has no keys."""
 
-    def is_typed(x: Any) -> bool:
-        return eqx.is_array(x) and jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
-
     def is_raw(x: Any) -> bool:
         raw = eqx.is_array(x) and x.dtype == jnp.uint32 and x.shape[-1:] == (2,)
         return raw and batch.profile.wraps_keys
@@ -269,12 +266,12 @@ def _with_new_keys(batch: Batch) -> Batch | None:
     def renew(x: Any) -> Any:
         if is_raw(x):
             return jax.random.key_data(renew(jax.random.wrap_key_data(x)))
-        if not is_typed(x):
+        if not is_key(x):
             return x
         # An odd constant, to stay clear of the small counters that `f` may fold in.
         fold = jax.vmap(lambda key: jax.random.fold_in(key, 0x5EED5EED))
         return fold(x.ravel()).reshape(x.shape)
 
-    if not any(is_typed(x) or is_raw(x) for x in jax.tree.leaves(batch.args)):
+    if not any(is_key(x) or is_raw(x) for x in jax.tree.leaves(batch.args)):
         return None
     return eqx.tree_at(lambda b: b.args, batch, jax.tree.map(renew, batch.args))

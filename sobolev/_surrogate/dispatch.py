@@ -15,8 +15,8 @@ from .._support.checks import check_size
 from .._support.devices import aligned_empty, padded
 from .queries import Core, Query, answer
 
-# A batch is cut into tiles of these sizes, the last of which is padded, so that a new
-# size compiles nothing. A power of two in their range runs whole, and stays on its device.
+# A batch is cut into tiles of these sizes, the last of which is padded, so that few
+# sizes are compiled. A power of two in their range runs whole, and stays on its device.
 _TILES = (16, 128, 1024, 8192)
 _TILE_ENTRIES = 2**23
 
@@ -53,7 +53,7 @@ class Dispatcher:
         if traced:
             return self.run(query, is_centred, self.leaves, *inputs)
         n, d = inputs[0].shape
-        entries = self.outputs * d ** max(query.orders, default=1)
+        entries = query.entries(self.outputs, d)
         check_size("The result", n * entries, "Ask for fewer points at a time.")
         largest = max(_TILE_ENTRIES // entries, 1)
         run = functools.partial(self.run, query, is_centred, self.leaves)
@@ -156,9 +156,7 @@ def _compiled(treedef: Any, static_treedef: Any, others: tuple) -> Any:
         )
         if not is_centred:
             points -= frame.offset_high[None]
-        entries = len(frame.value_scale) * len(frame.scale) ** max(
-            query.orders, default=1
-        )
+        entries = query.entries(len(frame.value_scale), len(frame.scale))
         check_size("The result for one point", entries, "Use `hvp`, or `sketchops`.")
         found = answer(core, query, points, *directions)
         return found if x.ndim == 2 else [part[0] for part in found]

@@ -44,6 +44,10 @@ class Query(NamedTuple):
     product: bool = False
     inside: bool = False
 
+    def entries(self, outputs: int, d: int) -> int:
+        """The size of one point's largest result."""
+        return outputs * d ** max(self.orders, default=1)
+
 
 @jax.default_matmul_precision("highest")
 def answer(core: Core, query: Query, centred: Float[Array, "n d"], *v: Array) -> list:
